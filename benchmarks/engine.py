@@ -26,8 +26,8 @@ import torch
 import transformers
 
 import gpu_worker
-from gpu_worker._requests import GenerationRequest, SamplingParams
-from gpu_worker._torch import TorchEngine
+from gpu_worker._types import GenerationRequest, SamplingParams
+from gpu_worker.engines._torch import TorchEngine
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

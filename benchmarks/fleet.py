@@ -17,7 +17,7 @@ import anyio
 
 import gpu_worker
 import trpc
-from gpu_worker._fleet.balancer import Balancer
+from gpu_worker._router.balancer import Balancer
 
 BLOCK = 16
 PREFIX_TOKENS = 512

@@ -20,10 +20,10 @@ from ray.exceptions import RayActorError, RayTaskError
 
 import trpc
 
-from ._engine_source import DEFAULT_MODEL, Model, checked_model
-from ._fleet.background import background
-from ._fleet.router import Router, route
-from ._worker import RpcWorker
+from ._engine.source import DEFAULT_MODEL, Model, checked_model
+from ._router.router import Router, route
+from ._tasks import background
+from ._worker.service import RpcWorker
 
 __all__ = ["launch"]
 

@@ -16,7 +16,7 @@ import pytest
 
 LISTINGS = Path(__file__).parent / "public_api"
 FRAMEWORK = ["trpc", "trpc.testing", "trpc.otel", "trpc.nvtx"]
-WORKER = ["gpu_worker", "gpu_worker.ray"]
+WORKER = ["gpu_worker", "gpu_worker.engines", "gpu_worker.ray"]
 PROTOCOL_METHODS = {
     *("__init__", "__call__", "__getitem__", "__await__"),
     *("__iter__", "__next__", "__enter__", "__exit__"),

@@ -11,8 +11,8 @@ import anyio
 
 import trpc
 
-from .._engine_source import DEFAULT_MODEL
-from .._launch import launch
+from .._engine.source import DEFAULT_MODEL
+from .._worker.launch import launch
 from . import options
 from .prompt_file import Entry, read_prompts
 from .terminal import describe_error, say, show

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .._engine_source import DEFAULT_MODEL
-from .._serving import DEFAULT_GRACE
+from .._engine.source import DEFAULT_MODEL
+from .._worker.serving import DEFAULT_GRACE
 
 _FOR_THE_ENGINE = ("device", "dtype", "max_batch", "kv_blocks", "block_size", "context_length")
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .._requests import SamplingParams
+from .._types import SamplingParams
 
 _OPTIONS = {field.name for field in dataclasses.fields(SamplingParams)} | {"cache_salt"}
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

@@ -7,8 +7,8 @@ import anyio
 
 import trpc
 
-from .._fleet.router import route
-from .._serving import serve_until_sigterm
+from .._router.router import route
+from .._worker.serving import serve_until_sigterm
 from . import options
 from .terminal import say
 

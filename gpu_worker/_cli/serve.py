@@ -7,12 +7,12 @@ from functools import partial
 
 import trpc
 
-from .._fleet.kv_events import split_address
-from .._fleet.listening import split_host_and_port
-from .._fleet.telemetry import telemetry
-from .._ranks import ranks_of_this_process
-from .._serving import run_rank
-from .._worker import RpcWorker
+from .._engine.ranks import ranks_of_this_process
+from .._publish.kv_events import split_address
+from .._publish.listening import split_host_and_port
+from .._publish.telemetry import telemetry
+from .._worker.service import RpcWorker
+from .._worker.serving import run_rank
 from . import options
 from .terminal import say
 

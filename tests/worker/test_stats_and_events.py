@@ -3,8 +3,8 @@ import random
 import pytest
 
 import trpc
-from gpu_worker._cache_mirror import CacheMirror
-from gpu_worker._feed import Feed
+from gpu_worker._kv.mirror import CacheMirror
+from gpu_worker._worker.feed import Feed
 
 from .clients import scripted, stats_when, tokens_of
 

@@ -14,7 +14,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def make_engine(tiny):
     """Makes engines on the CPU, by default for the tiny Llama, and closes them afterwards."""
-    from gpu_worker._torch import TorchEngine
+    from gpu_worker.engines._torch import TorchEngine
 
     engines = []
 

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from gpu_worker._torch import TorchEngine
+from gpu_worker.engines._torch import TorchEngine
 
 from ..tiny_models import build_model, reference_tokens
 from .driving import (
@@ -123,7 +123,7 @@ def test_at_any_size_of_block_and_chunk(make_engine, tiny, block_size, prefill_c
 def test_when_decoding_is_cut_into_many_groups(make_engine, monkeypatch):
     prompts = [random_prompt(n % 3, 80)[: 10 * n] + random_prompt(n, 1 + 7 * n) for n in range(14)]
     expected = [run_batch(make_engine(), [prompt])[0] for prompt in prompts[::3]]
-    monkeypatch.setattr("gpu_worker._torch.attention._GROUP_BYTES", {"cpu": 50_000})
+    monkeypatch.setattr("gpu_worker.engines._torch.attention._GROUP_BYTES", {"cpu": 50_000})
     assert run_batch(make_engine(prefill_chunk=2048), prompts)[::3] == expected
 
 

@@ -6,10 +6,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, LlamaModel
 
-from gpu_worker._torch import linear
-from gpu_worker._torch.cache_size import run_largest_step
-from gpu_worker._torch.loading import load
-from gpu_worker._torch.ranks import Ranks
+from gpu_worker.engines._torch import linear
+from gpu_worker.engines._torch.cache_size import run_largest_step
+from gpu_worker.engines._torch.loading import load
+from gpu_worker.engines._torch.ranks import Ranks
 
 from ..tiny_models import build_model
 from .driving import SMOL, run_alone

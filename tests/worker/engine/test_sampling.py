@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from gpu_worker._requests import SamplingParams
-from gpu_worker._torch.sampling import Draw, sample
+from gpu_worker._types import SamplingParams
+from gpu_worker.engines._torch.sampling import Draw, sample
 
 from .driving import mixed_prompts, random_prompt, request, run, run_alone, tokens_of
 

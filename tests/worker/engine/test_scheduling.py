@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from gpu_worker._requests import Delta, GenerationRequest
+from gpu_worker._types import Delta, GenerationRequest
 
 from ..tiny_models import CONTEXT_LENGTH, VOCAB_SIZE, build_model
 from .driving import random_prompt, request, run, run_alone, run_batch, tokens_of
@@ -78,7 +78,7 @@ def test_eviction_takes_the_least_recently_used_prefix_from_its_end(make_engine)
 def test_a_colliding_hash_never_serves_another_prompt_its_blocks(make_engine, monkeypatch):
     prompts = [random_prompt(seed, 40) for seed in range(3)]
     expected = run_batch(make_engine(), prompts)
-    monkeypatch.setattr("gpu_worker._torch.block_cache.block_hash", lambda *_: 1 << 62)
+    monkeypatch.setattr("gpu_worker.engines._torch.block_cache.block_hash", lambda *_: 1 << 62)
     assert run_batch(make_engine(), prompts) == expected
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 import pytest
 import torch
 
-from gpu_worker._torch.tensor_parallel import _share_of_heads
+from gpu_worker.engines._torch.tensor_parallel import _share_of_heads
 
 from ..tiny_models import build_model, reference_tokens
 from .driving import GPT2, SMOL, mixed_prompts, run_batch

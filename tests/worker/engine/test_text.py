@@ -5,8 +5,8 @@ import random
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from gpu_worker._requests import Delta
-from gpu_worker._torch.sequence import Sequence
+from gpu_worker._types import Delta
+from gpu_worker.engines._torch.sequence import Sequence
 
 from ..tiny_models import EOS, build_tokenizer
 from .driving import request, run_alone, text_of, tokens_of

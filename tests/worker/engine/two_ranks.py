@@ -11,7 +11,7 @@ import sys
 import torch
 import torch.distributed as dist
 
-from gpu_worker._torch import TorchEngine
+from gpu_worker.engines._torch import TorchEngine
 
 from .driving import run_batch
 

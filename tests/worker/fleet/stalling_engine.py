@@ -3,7 +3,7 @@
 import os
 
 import trpc
-from gpu_worker._torch import TorchEngine
+from gpu_worker.engines._torch import TorchEngine
 
 
 class StallingEngine(TorchEngine):

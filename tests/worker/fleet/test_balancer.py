@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 
-from gpu_worker._fleet.balancer import Balancer
-from gpu_worker._fleet.load import Load
+from gpu_worker._publish.load import Load
+from gpu_worker._router.balancer import Balancer
 
 PREFIX = list(range(100, 110))
 OTHER = list(range(200, 210))

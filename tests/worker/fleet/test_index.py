@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from gpu_worker._fleet.index import BlockIndex
+from gpu_worker._router.index import BlockIndex
 
 
 @pytest.mark.parametrize("seed", range(5))

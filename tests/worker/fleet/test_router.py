@@ -6,7 +6,7 @@ import pytest
 
 import gpu_worker
 import trpc
-from gpu_worker._fleet import link
+from gpu_worker._router import link
 
 from .toy_engine import BLOCK, HANGS, KILLS, RAISES, answer, text_of
 from .workers import child_worker, rest, take, tokens_in, toy_worker, until, until_state
@@ -272,7 +272,7 @@ async def test_a_wrong_key_stops_the_router_from_starting():
 async def test_a_router_starts_without_an_absent_worker_and_takes_it_in_later(
     backend, tmp_path_factory, monkeypatch
 ):
-    monkeypatch.setattr("gpu_worker._fleet.router._STRAGGLER_SECONDS", 0)
+    monkeypatch.setattr("gpu_worker._router.router._STRAGGLER_SECONDS", 0)
     late = f"ipc://{tmp_path_factory.mktemp('late')}/worker"
     async with toy_worker() as a, gpu_worker.route([a.address, late]) as router:
         assert [worker["state"] for worker in await router.fetch_workers()] == ["ready", "joining"]

@@ -1,0 +1,236 @@
+"""The one thread that touches the engine, and the hand-over between it and the event loop."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import anyio
+import anyio.lowlevel
+
+from .._types import Delta, RequestId
+
+logger = logging.getLogger("gpu_worker")
+
+# How far the engine may run ahead of an event loop that is busy.
+_MAX_REPORTS_IN_FLIGHT = 16
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """`run(engine)` is called between steps; then `on_done(result, error)`, on the event loop."""
+
+    run: Callable[[Any], Any]
+    on_done: Callable[[Any, BaseException | None], None] | None = None
+    changes_state: bool = True
+
+
+@dataclass(slots=True)
+class Report:
+    """Everything that one step, or one round of jobs, brought about."""
+
+    news: Mapping[RequestId, Delta | Exception] = field(default_factory=dict)
+    stats: dict[str, Any] | None = None
+    events: list[dict[str, Any]] = field(default_factory=list)
+    outcomes: list[tuple[Job, Any, Exception | None]] = field(default_factory=list)
+
+
+def threadsafe_scheduler() -> Callable[[Callable[[], object]], None]:
+    """A function with which any thread has a callback run on this event loop, without waiting."""
+    # anyio's own way blocks the thread until the callback has run, which would stall each step.
+    native: Any = anyio.lowlevel.current_token().native_token
+    on_asyncio = isinstance(native, asyncio.AbstractEventLoop)
+    call_soon = native.call_soon_threadsafe if on_asyncio else native.run_sync_soon
+
+    def schedule(callback: Callable[[], object]) -> None:
+        try:
+            call_soon(callback)
+        except RuntimeError:
+            logger.debug("a thread outlived its event loop, so nobody is left to tell")
+
+    return schedule
+
+
+class EngineThread:
+    """Builds the engine, steps it while it has work, and sleeps otherwise.
+
+    All callbacks run on the event loop. `on_failure` means that the engine is beyond use.
+    """
+
+    def __init__(
+        self,
+        open_engine: Callable[[], AbstractContextManager[Any]],
+        *,
+        on_loaded: Callable[[Any], None],
+        on_report: Callable[[Report], None],
+        on_failure: Callable[[BaseException], None],
+    ) -> None:
+        self._open_engine = open_engine
+        self._on_loaded = on_loaded
+        self._on_report = on_report
+        self._on_failure = on_failure
+        self._schedule = threadsafe_scheduler()
+        # Bounded by its callers: each job stands for a live request or call, or for the end of one.
+        self._jobs: OrderedDict[Job, None] = OrderedDict()
+        self._stopped_by: BaseException | None = None
+        self._work_arrived = threading.Condition()
+        self._report_slots = threading.Semaphore(_MAX_REPORTS_IN_FLIGHT)
+        self._busy_since: float | None = None
+        self._calls: set[Job] = set()
+        self._ended = anyio.Event()
+        # A daemon, because neither a load nor a hung step can be interrupted.
+        self._thread = threading.Thread(target=self._main, name="gpu_worker engine", daemon=True)
+
+    @property
+    def busy_for(self) -> float:
+        """Seconds spent so far in the present step or job."""
+        since = self._busy_since
+        return 0.0 if since is None else time.monotonic() - since
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def post(self, job: Job) -> None:
+        """Queue a job, from any thread. If it has no `on_done`, its error is fatal."""
+        with self._work_arrived:
+            self._jobs[job] = None
+            self._work_arrived.notify()
+
+    def withdraw(self, job: Job) -> bool:
+        """Take back a job. False if it has already started."""
+        with self._work_arrived:
+            return self._jobs.pop(job, True) is None
+
+    async def call(self, run: Callable[[Any], Any], *, changes_state: bool = True) -> Any:
+        """The result of `run(engine)` or, if that is a `Future`, of the future."""
+        if self._stopped_by is not None:
+            raise self._stopped_by
+        done = anyio.Event()
+        outcome: list[Any] = []
+        futures: list[Future[Any]] = []
+
+        def run_and_keep_future(engine: Any) -> Any:
+            result = run(engine)
+            if isinstance(result, Future):
+                futures.append(result)
+                collect = Job(lambda _: result.result(), on_done, changes_state=False)
+                result.add_done_callback(lambda _: self.post(collect))
+            return result
+
+        def on_done(result: Any, error: BaseException | None) -> None:
+            if not done.is_set() and not isinstance(result, Future):
+                outcome[:] = result, error
+                done.set()
+
+        job = Job(run_and_keep_future, on_done, changes_state)
+        self._calls.add(job)
+        self.post(job)
+        try:
+            await done.wait()
+        finally:
+            self._calls.discard(job)
+            if not done.is_set() and not self.withdraw(job):
+                # On the engine's thread, so that a future never changes under a step.
+                self.post(Job(lambda _: [future.cancel() for future in futures], None, False))
+        result, error = outcome
+        if error is not None:
+            raise error
+        return result
+
+    def stop(self, error: BaseException) -> None:
+        """End the calls that wait with `error`, and close the engine after the present step."""
+        for job in self._calls:
+            self.withdraw(job)
+            assert job.on_done is not None
+            job.on_done(None, error)
+        with self._work_arrived:
+            self._stopped_by = error
+            self._work_arrived.notify()
+
+    async def wait_ended(self) -> None:
+        await self._ended.wait()
+        self._thread.join()
+
+    def _main(self) -> None:
+        try:
+            with self._open_engine() as engine:
+                try:
+                    self._hand_over(_with_state(engine, Report()))
+                    self._schedule(partial(self._guarded, self._on_loaded, engine))
+                    self._drive(engine)
+                except BaseException as error:
+                    # Callers are told first: closing a broken engine may well hang, or crash.
+                    self._schedule(partial(self._on_failure, error))
+                    with self._work_arrived:
+                        self._work_arrived.wait_for(lambda: self._stopped_by is not None)
+        except BaseException as error:
+            self._schedule(partial(self._on_failure, error))
+        self._schedule(self._ended.set)
+
+    def _drive(self, engine: Any) -> None:
+        has_work = getattr(engine, "has_work", lambda: False)
+        while True:
+            idle = not has_work()
+            with self._work_arrived:
+                while idle and not self._jobs and self._stopped_by is None:
+                    self._busy_since = None
+                    self._work_arrived.wait()
+                # Only the jobs that are here now, so that a flood of them cannot starve the steps.
+                waiting, stopping = len(self._jobs), self._stopped_by is not None
+            if waiting:
+                self._hand_over(self._run_jobs(engine, waiting))
+            if stopping:
+                return
+            self._busy_since = time.monotonic()
+            if has_work() if waiting else not idle:
+                self._hand_over(_with_state(engine, Report(news=engine.step() or {})))
+
+    def _run_jobs(self, engine: Any, count: int) -> Report:
+        report, changed = Report(), False
+        for _ in range(count):
+            with self._work_arrived:
+                if not self._jobs:
+                    break
+                job, _ = self._jobs.popitem(last=False)
+            changed |= job.changes_state
+            self._busy_since = time.monotonic()
+            try:
+                report.outcomes.append((job, job.run(engine), None))
+            except Exception as error:
+                if job.on_done is None:
+                    raise
+                report.outcomes.append((job, None, error))
+        return _with_state(engine, report) if changed else report
+
+    def _hand_over(self, report: Report) -> None:
+        self._report_slots.acquire()
+        self._schedule(partial(self._guarded, self._receive, report))
+
+    def _receive(self, report: Report) -> None:
+        self._report_slots.release()
+        for job, result, error in report.outcomes:
+            if job.on_done is not None:
+                job.on_done(result, error)
+        self._on_report(report)  # Last, so that a drain sees the requests that were refused.
+
+    def _guarded(self, callback: Callable[[Any], None], argument: Any) -> None:
+        # An engine that returns nonsense has failed. Unguarded, that would crash the event loop.
+        try:
+            callback(argument)
+        except Exception as error:
+            self._on_failure(error)
+
+
+def _with_state(engine: Any, report: Report) -> Report:
+    if hasattr(engine, "stats"):
+        report.stats = dict(engine.stats())
+    if hasattr(engine, "take_kv_cache_events"):
+        report.events = engine.take_kv_cache_events()
+    return report

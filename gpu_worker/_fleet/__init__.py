@@ -1,1 +1,0 @@
-"""What a worker tells the world, and the router that listens."""

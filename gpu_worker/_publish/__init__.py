@@ -1,0 +1,1 @@
+"""What a worker tells the world: load, blocks, vLLM's cache events and metrics."""

@@ -1,0 +1,213 @@
+"""A sink of blocks that speaks vLLM's KV-event format, which NVIDIA Dynamo and llm-d read."""
+
+import contextlib
+import logging
+import os
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import anyio
+import anyio.lowlevel
+import zmq
+
+from .._kv.mirror import CacheMirror
+from .._tasks import background
+from .listening import host_and_port, listen_file, listen_tcp, split_host_and_port
+
+logger = logging.getLogger("gpu_worker")
+
+_TOPIC = b""
+_MEDIUM = "GPU"
+_END_OF_REPLAY = [b"", b"", b"\xff" * 8, b""]
+_HEARTBEAT_SECONDS = 1.0
+_REPLAY_BATCHES = 1024
+_REPLAY_BYTES = 16 << 20
+# Past this many unsent messages to one peer libzmq drops the next. It learns late of those that
+# have left, so the mark is well above a whole replay: one that loses its end hangs the asker.
+_UNSENT_PER_PEER = 4 * _REPLAY_BATCHES
+
+
+@contextlib.asynccontextmanager
+async def serve_kv_events(address: str, replay: str | None = None) -> AsyncIterator["KvEventSink"]:
+    """Bind the event socket, and the replay socket if given, and yield the sink that feeds them."""
+    with contextlib.ExitStack() as stack:
+        context = stack.enter_context(zmq.Context())
+        # To subscribers an XPUB is a PUB. It also tells us when one arrives.
+        events, address = stack.enter_context(_bind(context, zmq.XPUB, address))
+        events.setsockopt(zmq.XPUB_VERBOSE, 1)
+        replays = None
+        if replay is not None:
+            replays, replay = stack.enter_context(_bind(context, zmq.ROUTER, replay))
+        sink = KvEventSink(events, address, replay)
+        async with background() as tasks:
+            tasks.start_soon(sink._beat)
+            if replays is not None:
+                tasks.start_soon(sink._answer_replays, replays)
+            yield sink
+
+
+class KvEventSink:
+    """A `BlockSink` that never waits: a subscriber that lags loses batches, and asks for replay.
+
+    `address` and `replay_address` hold the real ports.
+    """
+
+    def __init__(self, socket: zmq.Socket[bytes], address: str, replay_address: str | None) -> None:
+        # Part of the extra `worker`, which a front end does not have.
+        import msgpack  # type: ignore[import-untyped]
+
+        self.address = address
+        self.replay_address = replay_address
+        self._socket = socket
+        self._pack = msgpack.Packer().pack
+        self._mirror = CacheMirror()
+        self._snapshot: bytes | None = None
+        self._recent: deque[bytes] = deque()
+        self._recent_bytes = 0
+        # Subscribers ignore numbers that they have passed, so these rise across restarts too.
+        self._sequence = time.time_ns()
+        self.publish_cleared(0)
+
+    def publish_stored(
+        self,
+        event_id: int,
+        token_ids: list[int],
+        num_block_tokens: list[int],
+        block_hashes: list[int],
+        lora_id: int | None,
+        parent_hash: int | None,
+    ) -> None:
+        size = num_block_tokens[0]
+        tokens = [{"token_id": token_id} for token_id in token_ids]
+        blocks = [
+            {"block_hash": block_hash, "tokens": tokens[n * size : (n + 1) * size]}
+            for n, block_hash in enumerate(block_hashes)
+        ]
+        self._publish(
+            {"type": "stored", "parent_hash": parent_hash, "blocks": blocks, "lora_id": lora_id}
+        )
+
+    def publish_removed(self, event_id: int, block_hashes: list[int]) -> None:
+        self._publish({"type": "removed", "block_hashes": block_hashes})
+
+    def publish_cleared(self, event_id: int) -> None:
+        self._publish({"type": "created", "num_blocks_per_cache_level": []})
+
+    def _publish(self, data: dict[str, Any]) -> None:
+        payload = self._payload([data])
+        self._mirror.apply({"event_id": 0, "data": data})
+        self._snapshot = None
+        self._send(payload)
+        self._greet()
+
+    def _payload(self, events: list[dict[str, Any]]) -> bytes:
+        payload: bytes = self._pack([time.time(), [_as_vllm(data) for data in events], 0])
+        return payload
+
+    def _whole_cache(self) -> bytes:
+        if self._snapshot is None:
+            self._snapshot = self._payload([event["data"] for event in self._mirror.snapshot()])
+        return self._snapshot
+
+    def _send(self, payload: bytes) -> None:
+        self._sequence += 1
+        self._socket.send_multipart([_TOPIC, self._sequence.to_bytes(8), payload], copy=False)
+        self._recent.append(payload)
+        self._recent_bytes += len(payload)
+        while len(self._recent) > _REPLAY_BATCHES or self._recent_bytes > _REPLAY_BYTES:
+            self._recent_bytes -= len(self._recent.popleft())
+
+    def _greet(self) -> None:
+        """Bring new subscribers up to date. Call it after a send, which can swallow their edge."""
+        while notices := [self._socket.recv() for _ in _while_readable(self._socket)]:
+            if any(notice.startswith(b"\x01") for notice in notices):
+                # Any batch makes a subscriber ask for replay. With none to ask, send it all.
+                self._send(self._payload([]) if self.replay_address else self._whole_cache())
+
+    async def _beat(self) -> None:
+        """A subscriber notices that it lost a batch only when the next one comes."""
+        while True:
+            with anyio.move_on_after(_HEARTBEAT_SECONDS):
+                while True:
+                    self._greet()
+                    await anyio.wait_readable(self._socket.fileno())
+            self._send(self._payload([]))
+
+    async def _answer_replays(self, socket: zmq.Socket[bytes]) -> None:
+        while True:
+            for _ in _while_readable(socket):
+                peer, *request = socket.recv_multipart()
+                if len(request) == 2 and request[0] == b"" and len(request[1]) == 8:
+                    for number, payload in self._since(int.from_bytes(request[1])):
+                        frames = [peer, b"", _TOPIC, number.to_bytes(8), payload]
+                        socket.send_multipart(frames, copy=False)
+                    socket.send_multipart([peer, *_END_OF_REPLAY])
+                else:
+                    logger.warning(
+                        "Ignored a replay request at %s: it must be an empty frame, then an "
+                        "8-byte sequence number",
+                        self.replay_address,
+                    )
+                await anyio.lowlevel.checkpoint()
+            await anyio.wait_readable(socket.fileno())
+
+    def _since(self, first: int) -> list[tuple[int, bytes]]:
+        oldest = self._sequence + 1 - len(self._recent)
+        if first < oldest:
+            return [(self._sequence, self._whole_cache())]
+        return list(enumerate(self._recent, oldest))[first - oldest :]
+
+
+def _as_vllm(data: dict[str, Any]) -> list[Any]:
+    if data["type"] == "created":
+        return ["AllBlocksCleared"]
+    if data["type"] == "removed":
+        return ["BlockRemoved", data["block_hashes"], _MEDIUM]
+    blocks = data["blocks"]
+    return [
+        "BlockStored",
+        [block["block_hash"] for block in blocks],
+        data["parent_hash"],
+        [token["token_id"] for block in blocks for token in block["tokens"]],
+        len(blocks[0]["tokens"]),
+        data.get("lora_id"),
+        _MEDIUM,
+    ]
+
+
+def _while_readable(socket: zmq.Socket[bytes]) -> Iterator[None]:
+    # The descriptor is edge-triggered: only EVENTS says whether a message waits.
+    while int(socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
+        yield
+
+
+def split_address(address: str) -> tuple[str, str]:
+    scheme, _, place = address.partition("://")
+    if scheme not in ("tcp", "ipc") or not place:
+        raise ValueError(
+            f"cannot serve cache events on {address!r}: give tcp://HOST:PORT or ipc://PATH"
+        )
+    if scheme == "tcp":
+        split_host_and_port(place, "cache events")
+    return scheme, place
+
+
+@contextlib.contextmanager
+def _bind(
+    context: zmq.Context[zmq.Socket[bytes]], kind: int, address: str
+) -> Iterator[tuple[zmq.Socket[bytes], str]]:
+    scheme, place = split_address(address)
+    # libzmq's own bind would delete whatever is at the path, a user's file included.
+    listen = listen_tcp if scheme == "tcp" else listen_file
+    with listen(place, "cache events") as listener, context.socket(kind) as socket:
+        if scheme == "tcp":
+            address = f"tcp://{host_and_port(listener)}"
+        socket.setsockopt(zmq.LINGER, 0)
+        socket.setsockopt(zmq.SNDHWM, _UNSENT_PER_PEER)
+        socket.setsockopt(zmq.MAXMSGSIZE, 4096)
+        listener.setblocking(False)
+        socket.setsockopt(zmq.USE_FD, os.dup(listener.fileno()))
+        socket.bind(address)
+        yield socket, address

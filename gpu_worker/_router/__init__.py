@@ -1,0 +1,1 @@
+"""One service in front of many workers of one model."""

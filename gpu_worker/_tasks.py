@@ -1,0 +1,51 @@
+"""Two tools for tasks that anyio lacks: a condition with no lock, and a background nursery."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable
+
+import anyio
+import anyio.abc
+
+
+class Wakeup:
+    """A condition variable with no lock: the event loop is the lock."""
+
+    __slots__ = ("_event",)
+
+    def __init__(self) -> None:
+        self._event: anyio.Event | None = None
+
+    def notify(self) -> None:
+        if self._event is not None:
+            self._event.set()
+            self._event = None
+
+    async def wait_for(self, ready: Callable[[], object], timeout: float | None = None) -> None:
+        """Return once `ready()` is true, or after `timeout` seconds."""
+        if timeout is not None:
+            if not timeout >= 0:
+                raise ValueError(f"timeout must be None or at least 0 seconds, not {timeout!r}")
+            with anyio.move_on_after(timeout):
+                await self.wait_for(ready)
+            return
+        while not ready():
+            if self._event is None:
+                self._event = anyio.Event()
+            await self._event.wait()
+
+
+@contextlib.asynccontextmanager
+async def background() -> AsyncIterator[anyio.abc.TaskGroup]:
+    """Leaving the block cancels its tasks. A lone error leaves it as itself, not in a group."""
+    try:
+        async with anyio.create_task_group() as tasks:
+            yield tasks
+            tasks.cancel_scope.cancel()
+    except BaseExceptionGroup as group:
+        if len(group.exceptions) > 1:
+            raise
+        lone = group.exceptions[0]
+    else:
+        return
+    # Raised outside the handler, so that it keeps its own cause and context.
+    raise lone

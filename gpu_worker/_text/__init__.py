@@ -1,0 +1,1 @@
+"""Prompts to tokens and tokens to text, for any engine."""

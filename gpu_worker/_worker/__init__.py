@@ -1,0 +1,1 @@
+"""The service in front of an engine: its requests, its feeds and its life cycle."""

@@ -1,0 +1,109 @@
+"""`launch`: a worker in a child process that a block owns."""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack, ExitStack
+from typing import Any, Generic, TypeVar, cast, overload
+
+import trpc
+
+from .._engine.source import DEFAULT_MODEL, Model, checked_model
+from .service import RpcWorker
+from .serving import DEFAULT_GRACE
+
+Client = TypeVar("Client")
+
+
+class _LaunchedWorker(RpcWorker):
+    """It drains with its one server, whose SIGTERM `trpc.spawn` handles."""
+
+    def _attach(self, server: trpc.Server) -> None:
+        super()._attach(server)
+        self._tasks.start_soon(self._drain_with, server)
+
+    async def _drain_with(self, server: trpc.Server) -> None:
+        await server.wait_stopping()
+        self._drain()
+
+
+class _Launch(Generic[Client]):
+    def __init__(self, child: trpc.Spawned[Any]) -> None:
+        self._child = child
+
+    @property
+    def pid(self) -> int:
+        """The process id of the worker, or of its rank 0."""
+        return self._child.pid
+
+    async def __aenter__(self) -> Client:
+        async with AsyncExitStack() as stack:
+            client = await stack.enter_async_context(self._child)
+            await client.setup_engine()
+            stack.pop_all()
+        return cast(Client, client)
+
+    async def __aexit__(self, *exc_info: Any) -> None:
+        await self._child.__aexit__(*exc_info)
+
+    def __enter__(self) -> trpc.RPCClient:
+        with ExitStack() as stack:
+            client = stack.enter_context(self._child)
+            client.setup_engine().remote()
+            stack.pop_all()
+        return client
+
+    def __exit__(self, *exc_info: Any) -> None:
+        self._child.__exit__(*exc_info)
+
+
+@overload
+def launch(
+    model: str | os.PathLike[str] = ...,
+    *,
+    address: str | None = None,
+    key: bytes | None = None,
+    env: Mapping[str, str] | None = None,
+    spawn_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> _Launch[type[RpcWorker]]: ...
+
+
+# An engine of one's own adds endpoints that RpcWorker's type does not have.
+@overload
+def launch(
+    model: Callable[..., object],
+    *,
+    address: str | None = None,
+    key: bytes | None = None,
+    env: Mapping[str, str] | None = None,
+    spawn_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> _Launch[Any]: ...
+
+
+def launch(
+    model: Model = DEFAULT_MODEL,
+    *,
+    address: str | None = None,
+    key: bytes | None = None,
+    env: Mapping[str, str] | None = None,
+    spawn_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> _Launch[Any]:
+    """Start `RpcWorker(model, **options)` in a child process, and load the model.
+
+    `async with` gives its client and `with` a blocking one. Leaving the block ends every rank.
+    `spawn_options` are further keywords for `trpc.spawn`, such as `grace` and `middleware`.
+    """
+    name = "the worker" if options.get("ranks", 1) == 1 else f"rank 0 of {options['ranks']}"
+    spawn_options = {"name": name, "grace": DEFAULT_GRACE, **(spawn_options or {})}
+    child = trpc.spawn(
+        _LaunchedWorker,
+        args=(checked_model(model),),
+        kwargs=options,
+        address=address,
+        key=key,
+        env=env,
+        **spawn_options,
+    )
+    return _Launch(child)

@@ -1,0 +1,186 @@
+"""A worker's life: load, run, fail or drain, and close."""
+
+import logging
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Literal, Self
+
+import anyio
+
+import trpc
+
+from .._engine.ranks import Ranks
+from .._engine.source import EngineSource
+from .._engine.thread import EngineThread, Report
+from .requests import RequestTable
+from .state import EngineState
+
+logger = logging.getLogger("gpu_worker")
+
+# How long the engine gets to finish its step and close: normally, and after an error or Ctrl-C.
+_PATIENCE = 10.0
+_PATIENCE_IN_HASTE = 0.2
+
+
+class WorkerLife:
+    """`async with` owns the engine's thread and its ranks. The endpoints are a subclass's."""
+
+    def __init__(self, source: EngineSource, ranks: Ranks, max_unread: int) -> None:
+        self._source = source
+        self._ranks = ranks
+        self._max_unread = max_unread
+        self._phase: Literal["new", "open", "loading", "ready", "ended"] = "new"
+        self._draining = False
+        self._was_loaded = False
+        self._setup_raised = False
+        self._fault: BaseException | None = None
+        self._end_error: BaseException = RuntimeError("the worker has shut down")
+        self._state = EngineState()
+        self._servers: list[trpc.Server] = []
+
+    async def __aenter__(self) -> Self:
+        if self._phase != "new":
+            raise RuntimeError("an RpcWorker can be entered only once: make another")
+        self._thread = EngineThread(
+            self._ranks.open_engine,
+            on_loaded=self._on_loaded,
+            on_report=self._on_report,
+            on_failure=self._on_fault,
+        )
+        self._requests = RequestTable(self._thread, self._max_unread)
+        self._patience = _PATIENCE
+        self._load_wanted = anyio.Event()
+        self._settled = anyio.Event()  # The load has succeeded, or never will.
+        self._ending = anyio.Event()
+        self._tasks = await anyio.create_task_group().__aenter__()
+        # Not from setup_engine, whose caller's deadline the calls to other ranks would inherit.
+        self._tasks.start_soon(self._run_engine)
+        self._phase = "open"
+        return self
+
+    async def __aexit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if exc is not None:
+            self._patience = _PATIENCE_IN_HASTE
+        if self._phase == "open":
+            self._phase = "ended"
+            self._load_wanted.set()
+        self._ending.set()
+        # The block's own error is kept from the task group, which would wrap it in a group.
+        await self._tasks.__aexit__(None, None, None)
+        if exc is None and self._fault is not None and not self._setup_raised:
+            raise self._fault
+
+    async def _run_engine(self) -> None:
+        # Shielded, so that the engine is closed whatever ends the block. Patience bounds the wait.
+        with anyio.CancelScope(shield=True) as closing:
+            await self._load_wanted.wait()
+            if self._phase == "ended":
+                return
+            async with anyio.create_task_group() as tasks:
+                self._ranks.prepare(self._on_fault)
+                tasks.start_soon(self._ranks.watch)
+                self._thread.start()
+                await self._ending.wait()
+                if self._fault is not None:
+                    self._fault = self._end_error = await self._ranks.explain(self._fault)
+                    self._patience = _PATIENCE_IN_HASTE
+                elif self._phase == "loading":
+                    self._patience = 0
+                self._end()
+                closing.deadline = anyio.current_time() + self._patience
+                await self._thread.wait_ended()
+        if closing.cancelled_caught and self._patience == _PATIENCE:
+            logger.warning("%s did not close within %g s", self._source.name, _PATIENCE)
+
+    async def _end_after(self, servers: list[trpc.Server]) -> None:
+        # Handlers need the engine's thread to wind up: a generator's `finally` runs there.
+        for server in servers:
+            await server.wait_closed()
+        self._ending.set()
+
+    def _on_loaded(self, engine: object) -> None:
+        if self._ending.is_set():
+            return
+        self._adopt(engine)
+        self._phase, self._was_loaded = "ready", True
+        self._settled.set()
+
+    def _on_report(self, report: Report) -> None:
+        self._requests.deliver(report.news)
+        if report.stats is not None:
+            report.stats.setdefault("numGeneratedTokens", self._requests.generated_tokens)
+        self._state.update(report.stats, report.events)
+        if self._draining:
+            self._drain()
+
+    def _on_fault(self, error: BaseException) -> None:
+        if self._ending.is_set():
+            # After a fault, more of them are only its echoes.
+            level = logging.DEBUG if self._fault or self._patience != _PATIENCE else logging.ERROR
+            logger.log(level, "%s failed as it closed", self._source.name, exc_info=error)
+            return
+        if not isinstance(error, Exception):
+            error, error.__cause__ = RuntimeError(f"the engine raised {error!r}"), error
+        self._fault = error
+        self._ending.set()
+
+    def _end(self) -> None:
+        self._phase = "ended"
+        # A failed load is the answer to setup_engine, traceback and all, so its server lives on.
+        if self._fault is not None and self._was_loaded:
+            for server in self._servers:
+                server.fail(self._fault)
+        self._requests.fail_all(self._end_error)
+        self._thread.stop(self._end_error)
+        self._drain()
+        self._settled.set()
+
+    def _drain(self) -> None:
+        """End the endless streams, which would hold up the exit, as soon as they owe nothing."""
+        self._draining = True
+        self._state.close(self._fault)
+
+    def _attach(self, server: trpc.Server) -> None:
+        """A fatal error is to fail `server`."""
+        self._servers.append(server)
+        if self._phase == "ended" and self._fault is not None:
+            server.fail(self._fault)
+
+    def _adopt(self, engine: object) -> None:
+        """Look the new engine over. An error here fails the load."""
+        raise NotImplementedError
+
+    def _all_endpoints(self) -> dict[str, Callable[..., Any]]:
+        """The worker's endpoints and the engine's own."""
+        raise NotImplementedError
+
+    async def _load(self) -> None:
+        if self._phase == "new":
+            raise RuntimeError("enter the worker first: `async with RpcWorker(...) as worker:`")
+        if self._phase == "open":
+            self._phase = "loading"
+            self._load_wanted.set()
+        if self._phase == "loading":
+            await self._settled.wait()
+            if not self._was_loaded:
+                self._setup_raised = True
+                raise self._end_error
+        self._check_ready()
+
+    def _shut_down(self, servers: list[trpc.Server]) -> None:
+        for server in servers:
+            server.shutdown_nowait()
+        if self._phase in ("loading", "ready"):
+            self._tasks.start_soon(self._end_after, list(servers))
+
+    def _check_ready(self) -> None:
+        if self._phase == "ended":
+            why = "has shut down" if self._fault is None else f"has failed: {self._fault}"
+            raise RuntimeError(f"the worker {why}") from self._fault
+        if self._phase != "ready":
+            raise RuntimeError(f"{self._source.name} is not loaded: await setup_engine() first")

@@ -1,0 +1,182 @@
+"""The live requests, and the way from a step's results to whoever reads them."""
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from .._engine.thread import EngineThread, Job
+from .._tasks import Wakeup
+from .._types import Delta, FinishReason, GenerationRequest, RequestId
+
+News = tuple[RequestId, Delta | BaseException]
+
+
+class Progress(NamedTuple):
+    """What one step did for one request. Times are in seconds."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    new_tokens: int
+    first: bool
+    since_previous: float
+    since_arrival: float
+    finish_reason: FinishReason | None
+
+
+class Mailbox:
+    """One reader's requests, by its own ids, and their unread news: a list per step."""
+
+    def __init__(self) -> None:
+        self.requests: dict[RequestId, _Request] = {}
+        self.unread = 0
+        self._steps: deque[list[News]] = deque()
+        self._last_step = -1
+        self._closed = False
+        self._changed = Wakeup()
+
+    def put(self, step: int, news: News) -> None:
+        if step != self._last_step or not self._steps:
+            self._last_step = step
+            self._steps.append([])
+        self._steps[-1].append(news)
+        self.unread += 1
+        self._changed.notify()
+
+    def close(self) -> None:
+        self._closed = True
+        self._changed.notify()
+
+    async def take_step(self, timeout: float | None = None) -> list[News]:
+        """The oldest unread step. Empty after a timeout, and when closed with nothing left."""
+        await self._changed.wait_for(self._is_readable, timeout)
+        news = self._steps.popleft() if self._steps else []
+        self.unread -= len(news)
+        return news
+
+    async def take_all(self, timeout: float | None) -> list[News]:
+        news = await self.take_step(timeout)
+        while self._steps:
+            news += self._steps.popleft()
+        self.unread = 0
+        return news
+
+    def _is_readable(self) -> bool:
+        return self._closed or bool(self._steps)
+
+
+@dataclass(eq=False, slots=True)
+class _Request:
+    engine_id: int
+    client_id: RequestId
+    mailbox: Mailbox
+    admission: Job = field(init=False)
+    prompt_tokens: int = 0
+    arrived: float = field(default_factory=time.monotonic)
+    last_news: float | None = None
+
+
+class RequestTable:
+    """Lives on the event loop. The engine sees only ids made here, so readers' ids cannot clash."""
+
+    def __init__(self, thread: EngineThread, max_unread: int) -> None:
+        self.observers: list[Callable[[Progress], None]] = []
+        self.generated_tokens = 0
+        self._thread = thread
+        self._max_unread = max_unread
+        self._live: dict[RequestId, _Request] = {}
+        self._ids = itertools.count()
+        self._steps = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._live)
+
+    def add(
+        self,
+        mailbox: Mailbox,
+        client_id: RequestId,
+        prepare: Callable[[Any, int], GenerationRequest],
+    ) -> None:
+        """`prepare(engine, id)` runs on the engine's thread. A refusal arrives in the mailbox."""
+        request = _Request(next(self._ids), client_id, mailbox)
+        request.admission = Job(partial(_admit, request, prepare), partial(self._admitted, request))
+        self._live[request.engine_id] = mailbox.requests[client_id] = request
+        self._thread.post(request.admission)
+
+    def abort(self, mailbox: Mailbox, client_id: RequestId) -> None:
+        """End one request, and tell its reader."""
+        if (request := mailbox.requests.get(client_id)) is not None:
+            self._drop(request)
+            mailbox.put(next(self._steps), (client_id, Delta("", [], "cancelled")))
+
+    def abandon(self, mailbox: Mailbox) -> None:
+        """The reader is gone."""
+        for request in list(mailbox.requests.values()):
+            self._drop(request)
+
+    def fail_all(self, error: BaseException) -> None:
+        step = next(self._steps)
+        for request in list(self._live.values()):
+            self._drop(request)
+            request.mailbox.put(step, (request.client_id, error))
+
+    def deliver(self, news: Mapping[RequestId, Delta | Exception]) -> None:
+        step = next(self._steps)
+        for engine_id, item in news.items():
+            request = self._live.get(engine_id)
+            if request is None:
+                continue  # Aborted while the step ran.
+            if isinstance(item, Exception):
+                self._forget(request)
+            else:
+                self.generated_tokens += len(item.token_ids)
+                if self.observers:
+                    self._observe(request, item)
+                if item.finish_reason is not None:
+                    self._forget(request)
+                elif request.mailbox.unread >= self._max_unread:
+                    self._drop(request)
+                    item = RuntimeError(
+                        f"the request was dropped because its reader is {self._max_unread} "
+                        "responses behind: read faster, or raise the worker's max_unread"
+                    )
+            request.mailbox.put(step, (request.client_id, item))
+
+    def _admitted(self, request: _Request, _: None, error: BaseException | None) -> None:
+        if error is not None and request.engine_id in self._live:
+            self._forget(request)
+            request.mailbox.put(next(self._steps), (request.client_id, error))
+
+    def _forget(self, request: _Request) -> None:
+        del self._live[request.engine_id], request.mailbox.requests[request.client_id]
+
+    def _drop(self, request: _Request) -> None:
+        self._forget(request)
+        if not self._thread.withdraw(request.admission):
+            self._thread.post(Job(lambda engine: engine.abort_request(request.engine_id)))
+
+    def _observe(self, request: _Request, delta: Delta) -> None:
+        now = time.monotonic()
+        previous, request.last_news = request.last_news, now
+        progress = Progress(
+            prompt_tokens=request.prompt_tokens,
+            cached_tokens=delta.cached_tokens,
+            new_tokens=len(delta.token_ids),
+            first=previous is None,
+            since_previous=now - (request.arrived if previous is None else previous),
+            since_arrival=now - request.arrived,
+            finish_reason=delta.finish_reason,
+        )
+        for observer in self.observers:
+            observer(progress)
+
+
+def _admit(
+    request: _Request, prepare: Callable[[Any, int], GenerationRequest], engine: Any
+) -> None:
+    prepared = prepare(engine, request.engine_id)
+    engine.add_request(prepared)
+    request.prompt_tokens = len(prepared.prompt_token_ids)

@@ -1,0 +1,43 @@
+"""Where the model runs, and in which precision."""
+
+import torch
+
+from ..._validation import check_type
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def choose_device(name: str | None, local_rank: int) -> torch.device:
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    check_type("device", name, str)
+    kind, colon, number = name.partition(":")
+    if name == "cpu":
+        return torch.device(name)
+    if kind != "cuda" or (colon and not number.isdecimal()):
+        raise ValueError(f"unknown device {name!r}: use 'cpu', 'cuda' or 'cuda:N'")
+    # Ranks on one host take consecutive GPUs, from the one named.
+    index = int(number or 0) + local_rank
+    if index >= (count := torch.cuda.device_count()):
+        raise ValueError(
+            f"there is no device cuda:{index}: torch {torch.__version__} sees {count} CUDA "
+            "devices. Use the device 'cpu', or check the driver and CUDA_VISIBLE_DEVICES"
+        )
+    return torch.device("cuda", index)
+
+
+def choose_dtype(name: str | None, device: torch.device, saved_as: object) -> torch.dtype:
+    if name is not None:
+        check_type("dtype", name, str)
+        if name not in _DTYPES:
+            raise ValueError(f"unknown dtype {name!r}: use one of {', '.join(_DTYPES)}")
+        return _DTYPES[name]
+    if device.type != "cuda":
+        return torch.float32
+    # bfloat16 has float32's range, so no model overflows in it, but older GPUs only emulate it.
+    native_bfloat16 = torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.bfloat16 if native_bfloat16 and saved_as != torch.float16 else torch.float16
+
+
+def gpu_memory_in_use(device: torch.device) -> int:
+    return torch.cuda.memory_reserved(device) if device.type == "cuda" else 0

@@ -1,0 +1,89 @@
+"""Chooses one token from each row of logits.
+
+A sample is the largest of the logits plus Gumbel noise, and the noise is a function of the seed and
+the position alone. So a request's tokens depend neither on its batch nor on which engine made the
+earlier ones. The rounding in logits, which does vary with the batch, matters only in a near tie;
+drawing from the cumulative distribution would turn it into a different token far more often.
+"""
+
+import math
+from collections.abc import Sequence
+from hashlib import blake2b
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._types import SamplingParams
+
+# Below this, dividing by the temperature risks overflow, and the result is greedy anyway.
+_GREEDY_BELOW = 1e-5
+
+
+class Draw(NamedTuple):
+    params: SamplingParams
+    seed: int
+    position: int
+
+
+def sample(logits: Tensor, draws: Sequence[Draw]) -> list[int | None]:
+    """A token for each row, or `None` for a row that holds NaN or an infinite maximum."""
+    peaks, tokens = logits.max(dim=-1)
+    usable = peaks.isfinite().tolist()
+    rows = [
+        row
+        for row, draw in enumerate(draws)
+        if usable[row] and draw.params.temperature >= _GREEDY_BELOW
+    ]
+    if rows:
+        scores = logits[rows].float().sub_(peaks[rows, None])
+        tokens[rows] = _draw(scores, [draws[row] for row in rows])
+    return [token if ok else None for token, ok in zip(tokens.tolist(), usable, strict=True)]
+
+
+def _draw(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
+    # Cutting comes first, as a huge temperature rounds different scores to one.
+    _keep_top_k(scores, [draw.params.top_k for draw in draws])
+    largest = torch.finfo(scores.dtype).max
+    scores /= scores.new_tensor([[min(draw.params.temperature, largest)] for draw in draws])
+    noisy = _gumbel_noise(scores, draws).add_(scores)
+    tokens = noisy.argmax(dim=-1)
+    if rows := [row for row, draw in enumerate(draws) if draw.params.top_p < 1]:
+        top_p = scores.new_tensor([draws[row].params.top_p for row in rows])
+        tokens[rows] = _best_in_nucleus(noisy[rows], scores[rows].softmax(dim=-1), top_p)
+    return tokens
+
+
+def _keep_top_k(scores: Tensor, top_ks: Sequence[int | None]) -> None:
+    for k in set(top_ks):
+        if k is not None and k < scores.shape[-1]:
+            rows = [row for row, top_k in enumerate(top_ks) if top_k == k]
+            part = scores[rows]
+            lowest = part.topk(k, sorted=False).values.amin(dim=-1, keepdim=True)
+            scores[rows] = part.masked_fill_(part < lowest, -math.inf)
+
+
+def _gumbel_noise(like: Tensor, draws: Sequence[Draw]) -> Tensor:
+    uniform = torch.empty_like(like)
+    generator = torch.Generator(like.device)
+    for row, draw in zip(uniform, draws, strict=True):
+        key = blake2b(f"{draw.seed:x} {draw.position}".encode(), digest_size=8).digest()
+        row.uniform_(generator=generator.manual_seed(int.from_bytes(key)))
+    # A draw of exactly 0 must not rule out the only candidate.
+    return uniform.clamp_(min=torch.finfo(like.dtype).tiny).log_().neg_().log_().neg_()
+
+
+def _best_in_nucleus(noisy: Tensor, probabilities: Tensor, top_p: Tensor) -> Tensor:
+    """The noisiest token among the likeliest ones that together reach `top_p`.
+
+    Sorting the vocabulary would cost more than all the rest. Instead, a winner outside the nucleus
+    is struck out with everything less likely, which on average halves the probability left.
+    """
+    while True:
+        tokens = noisy.argmax(dim=-1)
+        likelier = probabilities > probabilities.gather(1, tokens[:, None])
+        mass_before = (probabilities * likelier).sum(dim=-1)
+        outside = (mass_before >= top_p) & (mass_before > 0)
+        if not outside.any():
+            return tokens
+        noisy.masked_fill_(outside[:, None] & ~likelier, -math.inf)
