@@ -26,6 +26,7 @@ nav:
       - how-to/own-types.md
       - how-to/threads-and-notebooks.md
       - how-to/spawn.md
+      - how-to/batch.md
       - how-to/typed-clients.md
       - how-to/middleware.md
       - how-to/test-your-service.md

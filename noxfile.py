@@ -101,7 +101,7 @@ def docs(session: nox.Session) -> None:
 @nox.session(python=["3.11", "3.12", "3.13"])
 def pythons(session: nox.Session) -> None:
     """The framework's tests on each Python."""
-    install(session, extras="otel,nvtx", group="test")
+    install(session, extras="otel,nvtx,prometheus", group="test")
     session.run("pytest", *(session.posargs or FRAMEWORK_TESTS))
 
 
@@ -110,7 +110,7 @@ def lowest(session: nox.Session) -> None:
     """The framework's tests on the lowest versions that pyproject.toml admits."""
     project = PROJECT["project"]
     extras = project["optional-dependencies"]
-    ranges = [*project["dependencies"], *extras["otel"], *extras["nvtx"]]
+    ranges = [*project["dependencies"], *extras["otel"], *extras["nvtx"], *extras["prometheus"]]
     pins = [re.sub(r">=([^,]+).*", r"==\1", requirement) for requirement in ranges]
     install(session, *pins, group="test")
     session.run("pytest", *(session.posargs or FRAMEWORK_TESTS))

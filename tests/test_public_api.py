@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 LISTINGS = Path(__file__).parent / "public_api"
-FRAMEWORK = ["trpc", "trpc.testing", "trpc.otel", "trpc.nvtx"]
+FRAMEWORK = ["trpc", "trpc.testing", "trpc.otel", "trpc.nvtx", "trpc.prometheus"]
 WORKER = ["gpu_worker", "gpu_worker.engines", "gpu_worker.ray"]
 PROTOCOL_METHODS = {
     *("__init__", "__call__", "__getitem__", "__await__"),
@@ -25,7 +25,7 @@ PROTOCOL_METHODS = {
 # Users are handed these and never make one, so their constructors may change.
 HANDED_OUT = {
     *("UnsentBlockingCall", "CallContext", "Client", "ClientConnection", "Peer", "Request"),
-    *("Router", "Server", "Spawned", "Stream"),
+    *("Batched", "Router", "Server", "Spawned", "Stream"),
 }
 
 

@@ -1,6 +1,7 @@
 """Structured-concurrency RPC: a remote call is a child task that runs in another process."""
 
 from . import testing
+from ._batching import Batched, batched
 from ._blocking import RPCClient, RPCServer
 from ._client import (
     Call,
@@ -40,6 +41,7 @@ from ._stream import Stream
 from ._transport import get_unique_ipc_addr, read_key
 
 __all__ = [
+    "Batched",
     "Call",
     "CallContext",
     "Client",
@@ -66,6 +68,7 @@ __all__ = [
     "Stream",
     "StreamCall",
     "Unregistered",
+    "batched",
     "connect",
     "connection",
     "current_call",
