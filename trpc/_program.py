@@ -1,6 +1,8 @@
 """A server as a whole program: a spawned child, or `trpc serve`. Only these handle a signal."""
 
+import os
 import signal
+import threading
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from inspect import isawaitable
@@ -10,6 +12,43 @@ import anyio
 
 from ._runtime.lone_error import lone_error
 from ._server import Server, serve
+
+
+class _SignalsOfForks:
+    """Gives each fork of this process the signal handling that it would have in a plain script.
+
+    With ours, a fork would outlive `terminate()`, and would report that signal to this process's
+    event loop, through the wakeup descriptor that they share.
+    """
+
+    def __init__(self) -> None:
+        self._handlers: dict[signal.Signals, tuple[Any, Any]] = {}
+        self._forking_thread = threading.local()
+        if callable(signal.getsignal(signal.SIGINT)):  # the event loop's own
+            self.undo(signal.SIGINT, signal.default_int_handler)
+        os.register_at_fork(
+            before=self._block, after_in_parent=self._unblock, after_in_child=self._reset
+        )
+
+    def undo(self, number: signal.Signals, before: Any) -> None:
+        """In forks, replace the present handler with the one that there was `before`."""
+        self._handlers[number] = signal.getsignal(number), before or signal.SIG_DFL
+
+    def _block(self) -> None:
+        # A fork may be sent a signal before it has run a line of Python.
+        self._forking_thread.mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)
+
+    def _unblock(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._forking_thread.mask)
+
+    def _reset(self) -> None:
+        if self._handlers:  # a fork of a fork keeps what that one has set up
+            signal.set_wakeup_fd(-1)
+        for number, (ours, before) in self._handlers.items():
+            if signal.getsignal(number) is ours:
+                signal.signal(number, before)
+        self._handlers = {}
+        self._unblock()
 
 
 async def serve_until_stopped(
@@ -23,13 +62,18 @@ async def serve_until_stopped(
 
     `on_ready` runs beside the server, and is cancelled when that has closed.
     """
+    forks = _SignalsOfForks()
     async with AsyncExitStack() as stack:
         service = make_service()
         if isinstance(service, AbstractAsyncContextManager):
             service = await stack.enter_async_context(service)
         elif isawaitable(service):
             service = await service
+        before = signal.getsignal(signal.SIGTERM)
         signals = stack.enter_context(anyio.open_signal_receiver(signal.SIGTERM))
+        forks.undo(signal.SIGTERM, before)
+        # Whoever started this program may have blocked it, and masks are inherited.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
         async def drain_on_sigterm() -> None:
             await anext(signals)

@@ -1,5 +1,7 @@
 """What a spawned process runs."""
 
+import faulthandler
+import io
 import os
 import signal
 import socket
@@ -24,6 +26,11 @@ def main(control_fd: int, lifeline: int) -> None:
     for fd in (control_fd, lifeline):
         os.set_inheritable(fd, False)
     forks.guard(control_fd)
+    # A child may be killed at any moment, and its last words say why.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    if sys.stderr is not None:
+        faulthandler.enable()
     if not kernel_can_kill():
         start_thread("lifeline", partial(_die_with_parent, lifeline))
     with socket.socket(fileno=control_fd) as parent:

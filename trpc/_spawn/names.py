@@ -1,25 +1,47 @@
-"""Functions and classes by their importable names, between a parent and its own child."""
+"""Functions and classes by their importable names, between a parent and its own child.
+
+The main script is the hard case: it has no name to import, and its guard must hold in the child.
+So the parent says where the script is, and the child runs it as multiprocessing would.
+"""
 
 import functools
 import importlib
+import importlib.util
 import inspect
 import os
 import sys
-from importlib.machinery import SourceFileLoader
+import traceback
+from collections.abc import Mapping
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader, SourcelessFileLoader
+from types import ModuleType
 from typing import Any
 
-# The parent's main script runs under this name in the child, so that its guard holds.
-_MAIN = "__trpc_main__"
+# The script's `__name__` in a child. With multiprocessing's own name for it, that library's
+# processes can find what the script defines.
+CHILD_MAIN = "__mp_main__"
 is_importing_main = False
 
+MainScript = dict[str, str | None]
 
-def main_script() -> dict[str, str | None]:
-    main = sys.modules["__main__"]
-    path = getattr(main, "__file__", None)
-    is_file = path is not None and os.path.isfile(path)
+
+def _main_namespace() -> Mapping[str, Any]:
+    registered = vars(sys.modules["__main__"])
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    mains = [frame.f_globals for frame in frames if frame.f_globals.get("__name__") == "__main__"]
+    # `python -m cProfile app.py` is itself the main module, and runs the script inside.
+    return mains[0] if mains and mains[-1] is registered else registered
+
+
+def main_script() -> MainScript:
+    """Where the main script is. `module` is its name under `python -m`, or in an archive."""
+    main = _main_namespace()
+    path, spec = main.get("__file__"), main.get("__spec__")
+    module = spec.name if spec is not None and spec.has_location else None
+    can_be_read = path is not None and (module is not None or os.path.isfile(path))
     return {
-        "path": os.path.abspath(path) if path and is_file else None,
-        "package": getattr(main, "__package__", None),
+        "path": os.path.abspath(path) if path and can_be_read else None,
+        "module": module,
+        "package": main.get("__package__"),
     }
 
 
@@ -31,8 +53,11 @@ def name_of(code: Any) -> str:
     if isinstance(code, str):
         return code
     module, name = getattr(code, "__module__", None), getattr(code, "__qualname__", None)
+    is_in_main = module in ("__main__", CHILD_MAIN)
     try:
-        is_reachable = _walk(sys.modules[str(module)], str(name)) == code
+        top, _, rest = str(name).partition(".")
+        found = _main_namespace()[top] if is_in_main else getattr(sys.modules[str(module)], top)
+        is_reachable = _walk(found, rest) == code
     except (KeyError, AttributeError):
         is_reachable = False
     if not is_reachable:
@@ -40,7 +65,7 @@ def name_of(code: Any) -> str:
             f"a child process cannot import {code!r}; use a class or function at the top level of "
             "a module, not a lambda, a partial or a local one, and give its arguments as args="
         )
-    if module not in ("__main__", _MAIN):
+    if not is_in_main:
         return f"{module}:{name}"
     if main_script()["path"] is None:
         raise TypeError(
@@ -50,15 +75,23 @@ def name_of(code: Any) -> str:
     return f"__main__:{name}"
 
 
-def resolve(name: str, main: dict[str, str | None] | None = None) -> Any:
+def resolve(name: str, main: MainScript | None = None) -> Any:
     """What `module:name` names. `main` is the parent's `main_script()`."""
     module, _, attribute = name.partition(":")
-    if module == "__main__" and main is not None:
-        return _walk(sys.modules.get(_MAIN) or _import_main(main), attribute)
-    return _walk(importlib.import_module(module), attribute)
+    if module != "__main__" or main is None:
+        return _walk(importlib.import_module(module), attribute)
+    if sys.modules["__main__"].__name__ != CHILD_MAIN:
+        _import_main(main)
+    script = sys.modules["__main__"]
+    if attribute and not hasattr(script, attribute.partition(".")[0]):
+        raise AttributeError(
+            f"{main['path']} does not define {attribute!r} when a child imports it; define it "
+            'outside `if __name__ == "__main__":`'
+        )
+    return _walk(script, attribute)
 
 
-def resolve_middleware(name: str, main: dict[str, str | None] | None = None) -> Any:
+def resolve_middleware(name: str, main: MainScript | None = None) -> Any:
     found = resolve(name, main)
     return found() if inspect.isclass(found) else found
 
@@ -67,17 +100,42 @@ def _walk(module: Any, path: str) -> Any:
     return functools.reduce(getattr, path.split("."), module) if path else module
 
 
-def _import_main(main: dict[str, str | None]) -> Any:
+def _import_main(main: MainScript) -> None:
     global is_importing_main
-    loader = SourceFileLoader(_MAIN, str(main["path"]))
-    module = type(sys)(_MAIN)
-    module.__file__ = loader.path
-    module.__package__ = main["package"]
-    sys.modules[_MAIN] = sys.modules["__main__"] = module
-    code = loader.source_to_code(loader.get_data(loader.path), loader.path)
+    path, spec = str(main["path"]), _spec_of(main)
+    module = ModuleType(CHILD_MAIN)
+    module.__file__, module.__package__, module.__spec__ = path, main["package"], spec
+    loader: Any = spec.loader if spec else None
+    if spec is not None:
+        code = loader.get_code(spec.name)
+    elif path.endswith(".pyc"):
+        code = (loader := SourcelessFileLoader(CHILD_MAIN, path)).get_code(CHILD_MAIN)
+    else:  # not `get_code`, which would leave a __pycache__ beside the script
+        loader = SourceFileLoader(CHILD_MAIN, path)
+        code = loader.source_to_code(loader.get_data(path), path)
+    module.__loader__ = loader
+    sys.modules[CHILD_MAIN] = sys.modules["__main__"] = module
     is_importing_main = True
     try:
         exec(code, vars(module))
     finally:
         is_importing_main = False
-    return module
+    _move_to_main(module)
+
+
+def _spec_of(main: MainScript) -> ModuleSpec | None:
+    if main["module"] == "__main__":  # of a folder or a zip file
+        return PathFinder.find_spec("__main__", [os.path.dirname(str(main["path"]))])
+    return None if main["module"] is None else importlib.util.find_spec(main["module"])
+
+
+def _move_to_main(owner: object) -> None:
+    """Let the script's classes and functions say `__main__`, as they do in the parent.
+
+    A checkpoint that the child saves then loads in the plain script. And joblib, Dask and Ray send
+    such code whole, where they would expect their workers to import any other module.
+    """
+    for value in list(vars(owner).values()):
+        if (inspect.isfunction(value) or inspect.isclass(value)) and value.__module__ == CHILD_MAIN:
+            value.__module__ = "__main__"
+            _move_to_main(value)
