@@ -1,18 +1,24 @@
 """Where the fuzzer starts: a valid input for every type of value, message and record."""
 
+import collections
 import dataclasses
 import datetime as dt
 import decimal
 import enum
+import fractions
 import importlib.util
+import pathlib
 import uuid
 import zoneinfo
 
+import attrs
 import cbor2
+import msgspec
 import numpy as np
+import pydantic
 
 import trpc
-from trpc._codec import Encoder, tags
+from trpc._codec import FEATURES, Encoder, tags
 from trpc._limits import LARGE
 from trpc._protocol import messages as kinds
 
@@ -33,7 +39,45 @@ class Colour(enum.Flag):
     BLUE = 2
 
 
+@trpc.register(name="fuzz.Model")
+class Model(pydantic.BaseModel):
+    ids: list[list[int]]
+    colour: Colour = Colour.RED
+
+
+@trpc.register(name="fuzz.Struct")
+class Struct(msgspec.Struct):
+    ids: list[int]
+
+
+@trpc.register(name="fuzz.Attrs")
+@attrs.define
+class Attrs:
+    count: int = attrs.field(default=0, validator=attrs.validators.ge(0))
+
+
+@trpc.register(name="fuzz.Output")
+@dataclasses.dataclass
+class Output(collections.OrderedDict):
+    logits: object = None
+
+
+def _everyday_values():
+    state = collections.OrderedDict(a=1)
+    state._metadata = {"": {"version": 1}}
+    output = Output(1)
+    output.update(logits=output.logits, more=2)
+    yield from (state, output, collections.Counter("aab"), collections.deque([1], 2))
+    yield from (collections.defaultdict(list, a=[1]), range(1, 9, 2), slice(1, None, -1))
+    yield from (fractions.Fraction(1, 3), pathlib.Path("a/b"), pathlib.PureWindowsPath("C:a"))
+    yield from (Model(ids=[[1]]), Struct([1]), Attrs(1))
+    yield from (np.dtype("f4"), np.dtype([("a", "u1", 2)]), np.float32, np.linalg.slogdet([[1]]))
+    for item in (1, 1000, -1, 0.5, "a", [1000], (1000, "a"), {"a": 1000}, Point(1000), Colour.RED):
+        yield [item] * 16
+
+
 def _values():
+    yield from _everyday_values()
     yield from (None, [True, -1, 2**70, -(2**70), 0.5, "text", "\udc80", b"raw"], bytearray(b"ab"))
     yield from ({"a": [1]}, {(1, 2): {3}, frozenset({4}): ()}, 1 + 2j, uuid.UUID(int=7))
     yield from (decimal.Decimal("1.5e3"), dt.date(2020, 2, 29), dt.timedelta(1, 2, 3))
@@ -52,6 +96,7 @@ def _values():
 
         yield from (torch.ones(2, 2, dtype=torch.bfloat16), torch.ones(0), torch.tensor(True))
         yield torch.nn.Parameter(torch.ones(2))
+        yield from (torch.int8, torch.Size([1, 2]), torch.device("cuda:1"), torch.ones(2).topk(1))
 
 
 def _errors():
@@ -61,7 +106,7 @@ def _errors():
 
 
 def _encoded(value):
-    payload = Encoder(LIMITS).encode(value, "a seed")
+    payload = Encoder(LIMITS, FEATURES).encode(value, "a seed")
     body, data = (payload, b"") if type(payload) is bytes else (payload.body, payload.data())
     return [BODY, tree_of(cbor2.loads(body))], data
 
@@ -152,11 +197,12 @@ def seeds():
 
 def dictionary():
     """In libFuzzer's format."""
-    ours = [number for name, number in vars(tags).items() if name.isupper() and number > 255]
+    ours = range(tags.TUPLE, max(tags.FEATURE_OF) + 1)
     cbor2s_own = [0, 1, 2, 3, 4, 5, 25, 28, 29, 30, 35, 36, 37, 256, 258, 260, 55799]
-    words = [cbor2.dumps(cbor2.CBORTag(number, None))[:-1] for number in ours + cbor2s_own]
+    words = [cbor2.dumps(cbor2.CBORTag(number, None))[:-1] for number in (*ours, *cbor2s_own)]
     words += [b"\x9f", b"\xbf", b"\x5f", b"\xff", b"\x1b" + b"\xff" * 8, b"\x9a\xff\xff\xff\xff"]
     text = "O V0 U0 S0 T <f8 >c16 M8[ns] (2,3) ?, ../ sNaN Infinity complex32 float8_e4m3fn bits8"
     text += " built-in registered other __notes__ __cause__ args SystemExit KeyboardInterrupt"
+    text += " __items__ __unset__ _metadata WindowsPath EigResult linalg_svd strided mkldnn meta"
     words += text.encode().split()
     return "".join('"{}"\n'.format("".join(f"\\x{byte:02x}" for byte in word)) for word in words)

@@ -1,9 +1,11 @@
 """An input is `[target, steps]` in CBOR. Whatever it holds, only two errors may come of it."""
 
+import sys
+
 import cbor2
 import numpy as np
 
-from trpc._codec import Decoder, Encoder, Received
+from trpc._codec import FEATURES, Decoder, Encoder, Received
 from trpc._errors import ProtocolError, RPCEncodeError
 from trpc._failures import to_error
 from trpc._protocol import Code, Failure
@@ -13,7 +15,9 @@ from .sessions import LIMITS, ClientEnd, ServerEnd
 from .trees import bytes_of
 
 _DECODER = Decoder(LIMITS)
-_ENCODER = Encoder(LIMITS)
+_ENCODER = Encoder(LIMITS, FEATURES)
+# Objects that a library may make once, as for a class or a table that it fills on demand.
+_FIRST_USE = 20_000
 
 
 def play_values(steps):
@@ -22,7 +26,10 @@ def play_values(steps):
             case ["value", body, data]:
                 data = bytes_of(data)
                 body = bytes_of(body)
+                blocks = sys.getallocatedblocks()
                 value = _DECODER.decode(Received(body, memoryview(data)) if data else body)
+                built = sys.getallocatedblocks() - blocks
+                assert built < _FIRST_USE + 8 * len(body), "a small input has built a large value"
                 if isinstance(value, np.ndarray):
                     assert value.nbytes <= len(data), "an array holds more than was sent"
                 _ENCODER.encode(value, "an echo")  # as a handler may

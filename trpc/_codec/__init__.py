@@ -1,11 +1,17 @@
 """Values to CBOR plus raw buffers, and back."""
 
-from .decoder import Decoder, Received, load_cbor
+from .cbor import load_cbor
+from .decoder import Decoder, Received
 from .encoder import Encoder
 from .parcel import Block, Parcel, allocate
-from .registry import Unregistered, register
+from .registry import register
+from .signatures import Admitted
+from .tags import FEATURES
+from .unregistered import Unregistered
 
 __all__ = [
+    "FEATURES",
+    "Admitted",
     "Block",
     "Decoder",
     "Encoder",

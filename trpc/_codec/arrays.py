@@ -1,22 +1,29 @@
-"""numpy arrays and scalars. Imported only once one is met."""
+"""numpy's arrays, scalars, dtypes and results. Imported only once one is met."""
 
+import functools
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from .tags import Unsendable
+from . import tags
+from .parcel import CHEAPER_TO_COPY
+from .tags import Unbuildable, Unsendable, expect
 
 # Arrays over a message's memory, by id: memory that they do not own, yet nobody else has.
 _received: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_NUMERIC = {
+    np.dtype(code).str: np.dtype(code) for code in "?" + np.typecodes["AllInteger"] + "efdFD"
+}
+_SCALAR_TYPES = {cls.__name__: cls for cls in np.sctypeDict.values()}
 
 
 class BorrowedArray:
     def __init__(self, array: Any) -> None:
-        contiguous = np.ascontiguousarray(array).reshape(-1)
-        self._bytes = contiguous.view(np.uint8) if array.nbytes else np.empty(0, np.uint8)[:]
+        self._bytes = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
     def __len__(self) -> int:
         return len(self._bytes)
@@ -25,42 +32,121 @@ class BorrowedArray:
         return self._bytes.data[span]
 
     def is_private(self) -> bool:
-        # Every view of some memory refers to one root array. Here that is ours, and the argument.
-        if sys.getrefcount(self._bytes.base) > 2:
+        if self.count_references() > _ONLY_OURS:
             return False
         root = self._bytes.base
         return isinstance(root, np.ndarray) and (root.flags.owndata or id(root) in _received)
 
+    def count_references(self) -> int:
+        """To the root array, which every view of its memory refers to."""
+        return sys.getrefcount(self._bytes.base)
 
-def take_apart(value: Any) -> tuple[Any, int, list[int], BorrowedArray]:
+
+# Measured, since what the interpreter itself adds to a count differs between versions.
+_ONLY_OURS = BorrowedArray(np.zeros(1)).count_references()
+
+
+def is_array(value: Any) -> bool:
+    # A memmap differs from a plain array only in where its memory lies.
+    return type(value) is np.ndarray or type(value) is np.memmap or isinstance(value, np.generic)
+
+
+def take_apart(value: Any, check_size: Callable[[int], None]) -> tuple[Any, ...]:
+    """The tag, the dtype's description, the size of an item, the shape and the data."""
     array = np.asarray(value)
     dtype = array.dtype
     if dtype.hasobject or dtype.isbuiltin == 2:
         raise Unsendable(f"an array of dtype {dtype}", "convert it with .tolist() or .astype()")
-    try:
-        description: Any = dtype.str if dtype.names is None else dtype_to_descr(dtype)
-        described = descr_to_dtype(description) == dtype
-    except (TypeError, ValueError):
-        described = False
-    if not described:
+    description = dtype.str if dtype.isbuiltin else _describe(dtype)
+    if description is None:
         raise Unsendable(
             f"an array of dtype {dtype}", "use numpy.lib.recfunctions.repack_fields() on it"
         )
-    return description, dtype.itemsize, list(array.shape), BorrowedArray(array)
+    if array.nbytes <= CHEAPER_TO_COPY and dtype.names is None:
+        data: bytes | BorrowedArray = array.tobytes() if array.nbytes else b""
+    else:
+        check_size(array.nbytes)  # before a broadcast view is made dense
+        data = BorrowedArray(array) if array.nbytes else b""
+    tag = tags.ARRAY if isinstance(value, np.ndarray) else tags.ARRAY_SCALAR
+    return tag, description, dtype.itemsize, array.shape, data
+
+
+def _describe(dtype: np.dtype[Any]) -> Any:
+    """As in a .npy file, or None if that would not give the same dtype back."""
+    try:
+        if dtype.subdtype:
+            description: Any = (_describe(dtype.subdtype[0]), dtype.subdtype[1])
+        else:
+            description = dtype.str if dtype.names is None else dtype_to_descr(dtype)
+        return description if descr_to_dtype(description) == dtype else None
+    except (TypeError, ValueError):
+        return None
+
+
+def _dtype(description: Any) -> np.dtype[Any]:
+    """numpy iterates over whatever stands for a shape, so it is given only what was really sent."""
+    pending = [description]
+    while pending:
+        if type(part := pending.pop()) in (list, tuple):
+            pending += part
+        elif type(part) not in (str, int):
+            raise ValueError("a dtype's description is not made of texts and counts")
+    dtype: np.dtype[Any] = descr_to_dtype(description)
+    return dtype
 
 
 def rebuild(description: Any, item_size: int, shape: list[int], data: memoryview) -> Any:
     """An array that keeps `data` if that is writable, and else copies it."""
-    dtype = descr_to_dtype(description)
+    numeric = _NUMERIC.get(description) if type(description) is str else None
+    dtype = _dtype(description) if numeric is None else numeric
     if dtype.hasobject or dtype.itemsize != item_size or dtype.subdtype:
         raise ValueError(f"an array of dtype {dtype} with items of {item_size} bytes")
     if not len(data):
         # Not np.empty, which would widen "S0" to one byte, and hand out the heap's old contents.
         return np.ndarray(shape, dtype, buffer=bytearray(1))
+    if data.readonly and numeric is not None:
+        return np.ndarray(shape, dtype, data).copy()
     root = np.frombuffer(data, np.uint8)
     if data.readonly:
+        # As bytes, since copying a structured array leaves the gaps between its fields unwritten.
         array = np.empty(shape, dtype)
         array.reshape(-1).view(np.uint8)[:] = root
         return array
     _received[id(root)] = root
     return root.view(dtype).reshape(shape)
+
+
+def take_apart_other(value: Any) -> tuple[int, list[Any]] | None:
+    if isinstance(value, np.dtype):
+        if (description := _describe(value)) is None:
+            raise Unsendable(f"the dtype {value}", "send its name")
+        return tags.NUMPY_DTYPE, [description, False]
+    if type(value) is type:  # `np.float32` is a class, and the usual way to name a dtype
+        is_scalar_type = _SCALAR_TYPES.get(value.__name__) is value
+        return (tags.NUMPY_DTYPE, [value.__name__, True]) if is_scalar_type else None
+    if isinstance(value, tuple) and _results().get(type(value).__name__) is type(value):
+        return tags.NUMPY_RESULT, [type(value).__name__, list(value)]
+    return None
+
+
+def rebuild_dtype(description: Any, is_scalar_type: Any) -> Any:
+    if not expect(bool, is_scalar_type):
+        return _dtype(description)
+    if expect(str, description) not in _SCALAR_TYPES:
+        raise Unbuildable(f"this process's numpy has no type {description!r}")
+    return _SCALAR_TYPES[description]
+
+
+def rebuild_result(name: Any, items: Any) -> Any:
+    if expect(str, name) not in _results():
+        raise Unbuildable(f"this process's numpy has no result {name!r}")
+    return _results()[name](*expect(list, items))
+
+
+@functools.cache
+def _results() -> dict[str, type]:
+    """numpy keeps these NamedTuples in private modules, so each is taken from its function."""
+    functions = [getattr(np.linalg, name) for name in ("eig", "eigh", "qr", "slogdet", "svd")]
+    functions += [getattr(np, f"unique_{name}", None) for name in ("all", "counts", "inverse")]
+    classes = [type(function(np.ones((1, 1)))) for function in functions if function]
+    return {cls.__name__: cls for cls in classes if cls is not tuple}

@@ -1,19 +1,30 @@
-"""CBOR and buffers to values. All of it is the peer's word, and none is trusted."""
+"""CBOR and buffers to values. All of it is the peer's word, and none is trusted.
 
+cbor2 reads the CBOR, and calls back for each tag once it has read the tag's content. So a value is
+built from the inside out, and a tag never knows where in the value it is. When one cannot be built,
+the payload is read a second time, with a mark in that one's place, and the mark is searched for.
+"""
+
+import functools
 import importlib
 import math
-import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
-
-from cbor2 import CBORDecodeError, loads
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from .._errors import ProtocolError, RPCEncodeError
-from .._limits import LARGE, Limits
-from . import exceptions, registry, standard, tags
-from .tags import Unbuildable
+from .._limits import KIB, LARGE, MAX_CBOR_SIZE, Limits
+from . import exceptions, packing, registry, standard, tags
+from .cbor import OnlyTheseTags, TagDecoder, load_cbor
+from .signatures import Admitted
+from .tags import Unbuildable, expect
+from .unregistered import Unregistered
 
-_TagDecoder = Callable[[Any, bool], Any]
+_NO_DATA = memoryview(b"")
+# The first byte of each of our tags, in its shortest form.
+_TAG_START = 0xD9
+# Ranges and empty arrays of more items than this, in all, are kept from being made into lists.
+_MOST_IMPLIED_ITEMS = 64 * KIB
 
 
 class Received:
@@ -29,84 +40,22 @@ class Received:
         return len(self.body) + len(self.data)
 
 
-class _OnlyTheseTags(dict[int, _TagDecoder]):
-    # Left to itself, cbor2 compiles regular expressions, parses MIME and builds cycles.
-    def __missing__(self, tag: int) -> NoReturn:
-        raise ValueError(f"the CBOR tag {tag} has no place here")
+def _taking(kind: type, build: Callable[[Any], Any]) -> TagDecoder:
+    return lambda content, _immutable: build(expect(kind, content))
 
 
-_NO_TAGS = _OnlyTheseTags()
-_END_MARK = os.urandom(8)
-_ENCODED_END_MARK = b"\x48" + _END_MARK
+def _spread(build: Callable[..., Any]) -> TagDecoder:
+    return lambda content, _immutable: build(*expect(list, content))
 
 
-def load_cbor(
-    data: bytes | memoryview, max_depth: int, decoders: Mapping[int, _TagDecoder] = _NO_TAGS
-) -> Any:
-    """Decode exactly one item."""
-    try:
-        # loads ignores trailing bytes. A mark that no peer can guess, read as the next item, shows
-        # that there are none, at half the cost of a decoder object that can tell its position.
-        value, mark = loads(
-            b"".join((b"\x82", data, _ENCODED_END_MARK)),
-            semantic_decoders=decoders,
-            max_depth=max_depth + 1,
-            allow_indefinite=False,
-            allow_duplicate_keys=False,
-        )
-    except CBORDecodeError as error:
-        cause: BaseException = error
-        while isinstance(cause, CBORDecodeError) and cause.__cause__:
-            cause = cause.__cause__
-        if isinstance(cause, Unbuildable):
-            message = f"cannot rebuild a value that arrived: {cause}"
-            raise RPCEncodeError(message, cause.__cause__) from cause.__cause__
-        if not isinstance(cause, Exception):
-            raise cause from None
-        raise ProtocolError(f"malformed CBOR: {str(cause)[:200]}") from None
-    if type(mark) is not bytes or mark != _END_MARK:
-        raise ProtocolError("malformed CBOR: bytes follow the item")
-    return value
+def _dict(flat: list[Any]) -> dict[Any, Any]:
+    mapping = dict(zip(flat[::2], flat[1::2], strict=True))
+    if 2 * len(mapping) != len(flat):
+        raise ValueError("a key is repeated")
+    return mapping
 
 
-def _taking(kind: type, build: Callable[[Any], Any]) -> _TagDecoder:
-    def decode(content: Any, _immutable: bool) -> Any:
-        if type(content) is not kind:
-            raise ValueError(f"a tag holds {type(content).__name__} in place of {kind.__name__}")
-        return build(content)
-
-    return decode
-
-
-def _unique(make: Callable[[Any], Any], items: list[Any]) -> Any:
-    collection = make(items)
-    if len(collection) != len(items):
-        raise ValueError("a key or member is repeated")
-    return collection
-
-
-def _dict(flat: list[Any]) -> Any:
-    return _unique(dict, list(zip(flat[::2], flat[1::2], strict=True)))
-
-
-def _registered(content: list[Any]) -> Any:
-    name, parts = content[:2]
-    if type(name) is not str:
-        raise ValueError("a registered type's name is not text")
-    entry = registry.by_name.get(name)
-    if entry is None or entry.decode is None:
-        return registry.Unregistered(name, parts)
-    try:
-        return entry.decode(parts)
-    except Exception as error:
-        raise Unbuildable(f"decoding a {name} raised {error!r}") from error
-
-
-def _spread(build: Callable[..., Any]) -> _TagDecoder:
-    return _taking(list, lambda parts: build(*parts))
-
-
-def _set(make: Callable[[Any], Any]) -> _TagDecoder:
+def _hashing(make: Callable[[Any], Any]) -> TagDecoder:
     def build(members: list[Any]) -> Any:
         try:
             return make(members)
@@ -116,22 +65,7 @@ def _set(make: Callable[[Any], Any]) -> _TagDecoder:
     return _taking(list, build)
 
 
-_SELF_CONTAINED = _OnlyTheseTags(
-    {
-        tags.POSITIVE_BIGNUM: _taking(bytes, int.from_bytes),
-        tags.NEGATIVE_BIGNUM: _taking(bytes, lambda raw: -1 - int.from_bytes(raw)),
-        tags.TUPLE: _taking(list, tuple),
-        tags.SET: _set(set),
-        tags.FROZENSET: _set(frozenset),
-        tags.DICT: _set(_dict),
-        tags.SURROGATE_STR: _taking(bytes, lambda raw: raw.decode("utf-8", "surrogatepass")),
-        tags.REGISTERED: _taking(list, _registered),
-        tags.EXCEPTION: _taking(list, exceptions.rebuild),
-        **{tag: _spread(build) for tag, _, build in standard.TYPES.values()},
-    }
-)
-
-
+@functools.cache
 def _import(module: str, library: str) -> Any:
     try:
         return importlib.import_module(f".{module}", __package__)
@@ -139,18 +73,53 @@ def _import(module: str, library: str) -> Any:
         raise Unbuildable(f"it needs {library}, which is not installed here") from error
 
 
-class _Attachments:
-    """Hands out a message's buffers and streams: in order, and each once."""
+def _of_library(module: str, library: str, function: str) -> TagDecoder:
+    return _spread(lambda *parts: getattr(_import(module, library), function)(*parts))
 
-    def __init__(self, data: memoryview, streams: Sequence[Any], tensor_device: Any) -> None:
-        self._data = data
-        self._offset = 0
-        self._streams = streams
-        self._streams_taken = 0
-        self._tensor_device = tensor_device
+
+_SELF_CONTAINED = OnlyTheseTags(
+    {
+        tags.POSITIVE_BIGNUM: _taking(bytes, int.from_bytes),
+        tags.NEGATIVE_BIGNUM: _taking(bytes, lambda raw: -1 - int.from_bytes(raw)),
+        tags.TUPLE: _taking(list, tuple),
+        tags.SET: _hashing(set),
+        tags.FROZENSET: _hashing(frozenset),
+        tags.DICT: _hashing(_dict),
+        tags.SURROGATE_STR: _taking(bytes, lambda raw: raw.decode("utf-8", "surrogatepass")),
+        tags.EXCEPTION: _taking(list, exceptions.rebuild),
+        tags.NUMBERS: _spread(packing.unpack_numbers),
+        tags.TEXTS: _spread(packing.unpack_texts),
+        tags.NUMPY_DTYPE: _of_library("arrays", "numpy", "rebuild_dtype"),
+        tags.NUMPY_RESULT: _of_library("arrays", "numpy", "rebuild_result"),
+        tags.TORCH_CONSTANT: _of_library("tensors", "torch", "rebuild_constant"),
+        tags.TORCH_SIZE: _of_library("tensors", "torch", "rebuild_size"),
+        tags.TORCH_DEVICE: _of_library("tensors", "torch", "rebuild_device"),
+        tags.TORCH_RESULT: _of_library("tensors", "torch", "rebuild_result"),
+        **{tag: _spread(build) for tag, _, build in (standard.FIXED | standard.DEFAULT).values()},
+    }
+)
+
+
+class _Reader(dict[int, TagDecoder]):
+    """The tags' decoders for one payload. It hands out buffers and streams in order, each once."""
+
+    # A reader is made for each payload, and most need none of these.
+    decoder: "Decoder"
+    body: bytes
+    data = _NO_DATA
+    streams: Sequence[Any] = ()
+    records_built = 0
+    _offset = 0
+    _streams_taken = 0
+    _rows = 0
+    _implied_items = 0
+
+    def __missing__(self, tag: int) -> TagDecoder:
+        method = _OF_THE_PAYLOAD.get(tag)
+        return method.__get__(self) if method else _SELF_CONTAINED[tag]
 
     def check_all_taken(self) -> None:
-        if self._offset != len(self._data) or self._streams_taken != len(self._streams):
+        if self._offset != len(self.data) or self._streams_taken != len(self.streams):
             raise ProtocolError("a message has buffers or streams that its value does not use")
 
     def take_bytes(self, size: Any, _immutable: bool) -> bytes:
@@ -160,7 +129,7 @@ class _Attachments:
         return bytearray(self._take(size))
 
     def take_array(self, fields: Any, _immutable: bool) -> Any:
-        description, item_size, shape, size = fields[:4]
+        description, item_size, shape, size = expect(list, fields)[:4]
         data = self._take_items(item_size, shape, size)
         return _import("arrays", "numpy").rebuild(description, item_size, shape, data)
 
@@ -168,89 +137,221 @@ class _Attachments:
         return self.take_array(fields, _immutable)[()]
 
     def take_tensor(self, fields: Any, _immutable: bool) -> Any:
-        dtype, item_size, shape, size, requires_grad, is_parameter = fields[:6]
+        dtype, item_size, shape, size, requires_grad, is_parameter = expect(list, fields)[:6]
         data = self._take_items(item_size, shape, size)
         return _import("tensors", "torch").rebuild(
-            dtype, item_size, shape, data, requires_grad, is_parameter, self._tensor_device
+            dtype, item_size, shape, data, requires_grad, is_parameter, self.decoder.tensor_device
         )
 
     def take_stream(self, index: Any, _immutable: bool) -> Any:
-        if index != self._streams_taken or index >= len(self._streams):
+        if index != self._streams_taken or index >= len(self.streams):
             raise ValueError("a stream is out of order")
         self._streams_taken += 1
-        return self._streams[index]
+        return self.streams[index]
+
+    def build_range(self, parts: Any, immutable: bool) -> range:
+        span: range = _SELF_CONTAINED[tags.RANGE](parts, immutable)
+        if span[self.decoder.longest_list :]:
+            raise Unbuildable(f"a range has more than {self.decoder.longest_list} items")
+        self._implied_items += len(span)
+        return span
+
+    def build_rows(self, parts: Any, _immutable: bool) -> list[Any]:
+        as_tuples, lengths, flat = expect(list, parts)
+        self._count_rows(lengths)
+        return packing.unpack_rows(as_tuples, lengths, flat)
+
+    def build_table(self, parts: Any, _immutable: bool) -> list[Any]:
+        self._count_rows(expect(list, parts)[1])
+        return packing.unpack_table(*parts)
+
+    def build_record(self, parts: Any, _immutable: bool) -> Any:
+        if type(parts) is not list or type(parts[0]) is not str:
+            raise ValueError("a registered type's name is not text")
+        return self._build(parts[0], (parts[1],))[0]
+
+    def build_records(self, parts: Any, _immutable: bool) -> list[Any]:
+        name, rows = expect(list, parts)
+        self._count_rows(rows)
+        return self._build(expect(str, name), rows)
+
+    def _build(self, name: str, rows: Sequence[Any]) -> list[Any]:
+        entry = registry.by_name.get(name) or self.decoder.admitted.find_name(name)
+        if entry is None or entry.coder is None:
+            self.records_built += len(rows)
+            return [Unregistered(name, row) for row in rows]
+        _, decode, expands = entry.coder
+        may_explode = expands and self._implied_items > _MOST_IMPLIED_ITEMS
+        if may_explode and _path_to(rows, _implies_items) is not None:
+            raise Unbuildable(f"a {name} holds a long range or empty array; send it a list")
+        built = []
+        try:
+            for row in rows:
+                built.append(decode(row))
+        except Exception as error:
+            raise Unbuildable(f"decoding a {name} raised {error!r}") from error
+        finally:
+            self.records_built += len(built)
+        return built
+
+    def _count_rows(self, rows: Any) -> None:
+        """Packed forms within each other could build many objects from each byte."""
+        self._rows += len(expect(list, rows))
+        if self._rows > len(self.body):
+            raise ValueError("packed lists have more rows than their payload has bytes")
 
     def _take_items(self, item_size: Any, shape: Any, size: Any) -> memoryview:
         if type(shape) is not list or len(shape) > 64:
             raise ValueError("an array's shape is not a short list")
-        if not all(type(n) is int and 0 <= n < 2**63 for n in (item_size, *shape)):
-            raise ValueError("an array's shape is not made of counts")
+        for count in (item_size, *shape):
+            if type(count) is not int or not 0 <= count < 2**63:
+                raise ValueError("an array's shape is not made of counts")
         if math.prod(shape) * item_size != size:
             raise ValueError("an array's shape and buffer disagree")
+        if not size:
+            self._implied_items += math.prod(filter(None, shape))
         data = self._take(size)
         # A small array is copied, so that it does not keep a large message's memory alive.
-        return data if size >= LARGE // 2 else data.toreadonly()
+        return data if size >= LARGE else data.toreadonly()
 
     def _take(self, size: Any) -> memoryview:
         if type(size) is not int or size < 0:
             raise ValueError("a buffer's size is not a count")
         start = self._offset + (-self._offset % tags.ALIGNMENT if size else 0)
-        if start + size > len(self._data):
+        if start + size > len(self.data):
             raise ValueError("a buffer reaches past the message's data")
         self._offset = start + size
-        return self._data[start : self._offset]
+        return self.data[start : self._offset]
 
 
-_ATTACHED: dict[int, Callable[[_Attachments, Any, bool], Any]] = {
-    tags.BYTES: _Attachments.take_bytes,
-    tags.BYTEARRAY: _Attachments.take_bytearray,
-    tags.ARRAY: _Attachments.take_array,
-    tags.ARRAY_SCALAR: _Attachments.take_array_scalar,
-    tags.TENSOR: _Attachments.take_tensor,
-    tags.STREAM: _Attachments.take_stream,
+_OF_THE_PAYLOAD: dict[int, Callable[[_Reader, Any, bool], Any]] = {
+    tags.BYTES: _Reader.take_bytes,
+    tags.BYTEARRAY: _Reader.take_bytearray,
+    tags.ARRAY: _Reader.take_array,
+    tags.ARRAY_SCALAR: _Reader.take_array_scalar,
+    tags.TENSOR: _Reader.take_tensor,
+    tags.STREAM: _Reader.take_stream,
+    tags.RANGE: _Reader.build_range,
+    tags.ROWS: _Reader.build_rows,
+    tags.TABLE: _Reader.build_table,
+    tags.REGISTERED: _Reader.build_record,
+    tags.RECORDS: _Reader.build_records,
 }
-_NO_DATA = memoryview(b"")
 
 
-class _AllTags(dict[int, _TagDecoder]):
-    def __init__(self, attachments: _Attachments) -> None:
-        self._attachments = attachments
+class _Locator(_Reader):
+    """Reads a payload again, and runs none of the program's code. The first failure is `mark`."""
 
-    def __missing__(self, tag: int) -> _TagDecoder:
-        take = _ATTACHED.get(tag)
-        return take.__get__(self._attachments) if take else _SELF_CONTAINED[tag]
+    def __init__(self, failed: _Reader) -> None:
+        self.decoder, self.body = failed.decoder, failed.body
+        self.data, self.streams = failed.data, failed.streams
+        self.mark = object()
+        self._is_marked = False
+        self._records_left = failed.records_built
+
+    def __missing__(self, tag: int) -> TagDecoder:
+        decode = super().__missing__(tag)
+
+        def decode_or_mark(content: Any, immutable: bool) -> Any:
+            try:
+                return decode(content, immutable)
+            except Unbuildable:
+                return self._take_mark()
+
+        return decode_or_mark
+
+    def _build(self, name: str, rows: Sequence[Any]) -> list[Any]:
+        records: list[Any] = [Unregistered(name, row) for row in rows]
+        if 0 <= self._records_left < len(rows):
+            records[self._records_left] = self._take_mark()
+        self._records_left -= len(rows)
+        return records
+
+    def _take_mark(self) -> object:
+        mark, self._is_marked = object() if self._is_marked else self.mark, True
+        return mark
+
+
+def _implies_items(value: Any) -> bool:
+    """Whether iterating over it gives items that nobody had to send."""
+    return type(value) is range or (hasattr(value, "shape") and getattr(value, "nbytes", 1) == 0)
+
+
+def _path_to(value: Any, is_wanted: Callable[[Any], bool]) -> list[str] | None:
+    """The steps to the first part of a value that is wanted, from the outside in."""
+    if is_wanted(value):
+        return []
+    parts: Iterable[tuple[Any, Any]] = ()
+    if type(value) is Unregistered:
+        return _path_to(value.value, is_wanted)
+    if isinstance(value, dict):
+        parts = ((key, part) for key, item in value.items() for part in (key, item))
+    elif isinstance(value, list | tuple | deque | set | frozenset):
+        parts = enumerate(value)
+    for key, part in parts:
+        if (path := _path_to(part, is_wanted)) is not None:
+            return [tags.step(key), *path]
+    return None
 
 
 class Decoder:
-    """Raises ProtocolError for what is malformed, and RPCEncodeError for what cannot be built."""
+    """Raises ProtocolError for what is malformed, and RPCEncodeError for what cannot be built.
 
-    def __init__(self, limits: Limits, tensor_device: Any = None) -> None:
+    It keeps no state. `admitted` are the classes of its block's service.
+    """
+
+    def __init__(
+        self, limits: Limits, tensor_device: Any = None, admitted: Admitted | None = None
+    ) -> None:
+        self.tensor_device = tensor_device
+        self.admitted = admitted or Admitted()
+        self.longest_list = min(MAX_CBOR_SIZE, limits.max_message_size)
         # A level of a value takes at most four of CBOR, and a leaf has a few of its own.
         self._max_depth = 4 * limits.max_nesting + 32
-        self._tensor_device = tensor_device
-        # Empty arrays have no data, so that even a bare body may ask for a buffer.
-        self._bare = _AllTags(_Attachments(_NO_DATA, (), tensor_device))
 
-    def decode(self, payload: bytes | Received, streams: Sequence[Any] = ()) -> Any:
+    def decode(
+        self, payload: bytes | Received, streams: Sequence[Any] = (), *, in_arguments: bool = False
+    ) -> Any:
+        if type(payload) is bytes and _TAG_START not in payload and not streams:
+            # Most payloads have no tag, and need no reader. Any other is judged below.
+            try:
+                return load_cbor(payload, self._max_depth)
+            except ProtocolError:
+                pass
+        reader = _Reader()
+        reader.decoder = self
         if isinstance(payload, bytes):
-            if not streams:
-                return load_cbor(payload, self._max_depth, self._bare)
-            body, data = payload, _NO_DATA
+            reader.body = payload
         else:
-            body, data = payload.body, payload.data
-        attachments = _Attachments(data, streams, self._tensor_device)
-        value = load_cbor(body, self._max_depth, _AllTags(attachments))
-        attachments.check_all_taken()
+            reader.body, reader.data = payload.body, payload.data
+        if streams:
+            reader.streams = streams
+        try:
+            value = load_cbor(reader.body, self._max_depth, reader)
+        except Unbuildable as error:
+            place = tags.place(self._locate(reader), in_arguments=in_arguments)
+            message = f"cannot rebuild a value that arrived{place}: {error}"
+            raise RPCEncodeError(message, error.__cause__) from error.__cause__
+        if streams or reader.data:
+            reader.check_all_taken()
         return value
 
     def decode_arguments(
         self, payload: bytes | Received, streams: Sequence[Any] = ()
     ) -> tuple[list[Any], dict[str, Any], dict[str, Any]]:
         """The positional arguments, the keyword arguments and the metadata."""
-        parts = self.decode(payload, streams)
+        parts = self.decode(payload, streams, in_arguments=True)
         if type(parts) is list and len(parts) >= 2:
             args, kwargs = parts[0], parts[1]
             metadata = parts[2] if len(parts) > 2 else {}
             if type(args) is list and type(kwargs) is dict and type(metadata) is dict:
                 return args, kwargs, metadata
         raise ProtocolError("a call's arguments are not a list and a map")
+
+    def _locate(self, failed: _Reader) -> list[str]:
+        locator = _Locator(failed)
+        try:
+            value = load_cbor(failed.body, self._max_depth, locator)
+            return _path_to(value, lambda part: part is locator.mark) or []
+        except (ProtocolError, RecursionError):
+            return []  # the mark stands where it cannot, such as for a datetime's zone

@@ -1,46 +1,74 @@
-"""Values to CBOR and buffers.
+"""Values to payloads: CBOR, and the raw buffers beside it."""
 
-cbor2 would send a subclass as its base and a tuple as a list, and crashes on a deep value. So it
-only sees what has been checked: a value that is plain already, or a lowered copy of any other.
-"""
-
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from .._errors import RPCEncodeError
 from .._limits import LARGE, Limits
-from .lowering import Lowering, check_size, too_deep, too_large
+from . import tags
+from .cbor import ARRAY, MAP, TINY, dump_if_flat
 from .parcel import Parcel
-from .plain import dump_at_most, weigh
+from .signatures import Admitted
 from .tags import Unsendable
+from .writer import Rules, Writer, check_size, too_deep, too_new
+
+# A call's arguments lie two containers deep, and those two do not count against max_nesting.
+_ARGUMENTS = -2
 
 
-def _explain(error: Unsendable, subject: str, root: str = "value") -> RPCEncodeError:
-    steps = error.path[::-1]
-    if root == "arguments" and steps:
-        root = {"[0]": "args", "[1]": "kwargs", "[2]": "metadata"}[steps.pop(0)]
-    path = "".join(steps[:8]) + "..." * (len(steps) > 8)
-    place = f" at {root}{path}" if path and error.located else ""
+def _explain(error: Unsendable, subject: str, *, in_arguments: bool) -> RPCEncodeError:
+    place = tags.place(error.path[::-1], in_arguments=in_arguments) if error.located else ""
     return RPCEncodeError(f"cannot send {subject}: {error}{place}; {error.cure}", error.__cause__)
 
 
-class Encoder:
-    """Encodes to bytes where that is all there is, and else to a parcel.
+def _dump_if_all_flat(args: list[Any], kwargs: dict[str, Any]) -> bytes | None:
+    if len(args) >= TINY:
+        return None
+    body = bytes((ARRAY | 2, ARRAY | len(args)))
+    for argument in args:
+        if (flat := dump_if_flat(argument)) is None:
+            return None
+        body += flat
+    flat = dump_if_flat(kwargs) if kwargs else MAP.to_bytes()
+    return flat and body + flat
 
-    A `provisional` encoder works before the limits are agreed. It always makes parcels, which
-    know their depth, for `check` to judge later.
+
+class Encoder:
+    """Encodes to bytes where that is all there is, and else to a parcel. It keeps no state.
+
+    `features` are those that the peer offered, and `admitted` the classes of its block's service.
+
+    A `provisional` encoder works before the handshake. It packs no list and refuses no type for the
+    peer's sake, and always makes parcels, which know what they need, for `check` to judge later.
     """
 
-    def __init__(self, limits: Limits, *, provisional: bool = False) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        features: Collection[str] = (),
+        admitted: Admitted | None = None,
+        *,
+        provisional: bool = False,
+    ) -> None:
+        offered = frozenset(tag for tag, name in tags.FEATURE_OF.items() if name in features)
+        readable = frozenset(tags.FEATURE_OF) if provisional else offered
+        admitted = admitted or Admitted()
         self._limits = limits
-        self._plain_size = -1 if provisional else min(LARGE, limits.max_message_size)
-        self._plain_depth = min(limits.max_nesting, 32)
+        self._rules = Rules(limits, readable, offered & tags.PACKED, admitted)
+        self._unpacked_rules = Rules(limits, readable, frozenset(), admitted)
+        self._most_bare = -1 if provisional else min(LARGE, limits.max_message_size)
 
     def encode(self, value: Any, subject: str, *, lenient: bool = False) -> bytes | Parcel:
         """Encode one value. With `lenient`, any exception in it goes, if only as a stand-in."""
-        if body := dump_at_most(value, weigh(value, self._plain_depth), self._plain_size):
-            return body
-        return self._lower(value, 0, Lowering(self._limits, (), lenient), subject, "value")
+        if (flat := dump_if_flat(value)) and len(flat) <= self._most_bare:
+            return flat
+        try:
+            writer = self._write(value, 0, (), lenient)
+            if writer.pieces is None and len(writer.out) <= self._most_bare:
+                return bytes(writer.out)
+            return self._parcel(writer)
+        except Unsendable as error:
+            raise _explain(error, subject, in_arguments=False) from error.__cause__
 
     def encode_arguments(
         self,
@@ -50,46 +78,60 @@ class Encoder:
         metadata: dict[str, Any] | None = None,
         stream_types: tuple[type, ...] = (),
     ) -> bytes | Parcel:
-        parts: list[Any] = [[*args], kwargs]
-        weight = len(parts[0])
-        for argument in parts[0]:
-            weight += weigh(argument, self._plain_depth)
-        if kwargs:
-            weight += weigh(kwargs, self._plain_depth + 1)
-        if metadata:
-            parts.append(metadata)
-            weight += weigh(metadata, self._plain_depth + 1)
-        if body := dump_at_most(parts, weight, self._plain_size):
-            return body
-        lowering = Lowering(self._limits, stream_types, lenient=False)
-        return self._lower(parts, -2, lowering, f"the arguments of {method!r}", "arguments")
+        args = [*args]
+        flat = None if metadata else _dump_if_all_flat(args, kwargs)
+        if flat and len(flat) <= self._most_bare:
+            return flat
+        parts = [args, kwargs, metadata] if metadata else [args, kwargs]
+        try:
+            writer = self._write(parts, _ARGUMENTS, stream_types, False)
+            # A call may wait for another connection, so `check` must know of any feature it uses.
+            is_bare = not (writer.pieces or writer.streams or writer.features)
+            if is_bare and len(writer.out) <= self._most_bare:
+                return bytes(writer.out)
+            return self._parcel(writer)
+        except Unsendable as error:
+            subject = f"the arguments of {method!r}"
+            raise _explain(error, subject, in_arguments=True) from error.__cause__
 
     def check(self, payload: bytes | Parcel, method: str) -> None:
-        """Hold arguments that another encoder made to this one's limits."""
+        """Hold arguments that another encoder made to this one's limits and peer."""
         try:
-            if isinstance(payload, Parcel):
-                check_size(len(payload.body), payload.data_size, self._limits)
-                if payload.depth > self._limits.max_nesting:
-                    raise too_deep(self._limits)
-            else:
+            if isinstance(payload, bytes):
                 check_size(len(payload), 0, self._limits)
+                return
+            check_size(len(payload.body), payload.data_size, self._limits)
+            if payload.depth > self._limits.max_nesting:
+                raise too_deep(self._limits)
+            if unreadable := payload.features - self._rules.readable:
+                raise too_new(
+                    f"a value that needs the feature {tags.FEATURE_OF[min(unreadable)]!r}"
+                )
         except Unsendable as error:
-            raise _explain(error, f"the arguments of {method!r}") from None
+            raise _explain(error, f"the arguments of {method!r}", in_arguments=True) from None
 
-    def _lower(
-        self, value: Any, depth: int, lowering: Lowering, subject: str, root: str
-    ) -> bytes | Parcel:
-        try:
+    def _write(
+        self, value: Any, depth: int, stream_types: tuple[type, ...], lenient: bool
+    ) -> Writer:
+        """Packed if that works, and else item by item, which also finds an error's exact place."""
+        rules = self._rules
+        while True:
+            writer = Writer(rules)
+            writer.stream_types, writer.lenient = stream_types, lenient
             try:
-                lowered = lowering.lower(value, depth)
-            except RecursionError:
-                raise too_deep(self._limits) from None
-            if (body := dump_at_most(lowered, lowering.cbor_size, lowering.most_cbor)) is None:
-                raise too_large(lowering.most_cbor + 1, 0, self._limits)
-            if not (lowering.pieces or lowering.streams) and len(body) <= self._plain_size:
-                return body
-            parcel = Parcel(body, lowering.pieces, lowering.deepest, lowering.streams)
-            check_size(len(body), parcel.data_size, self._limits)
-        except Unsendable as error:
-            raise _explain(error, subject, root) from error.__cause__
-        return parcel
+                try:
+                    writer.write(value, depth)
+                except RecursionError:
+                    raise too_deep(self._limits) from None
+                # A receiver builds no more rows than it has been sent bytes.
+                if writer.packed_rows <= len(writer.out):
+                    return writer
+            except Unsendable:
+                if not writer.tried_packing:
+                    raise
+            rules = self._unpacked_rules
+
+    def _parcel(self, writer: Writer) -> Parcel:
+        check_size(len(writer.out), writer.data_size, self._limits)
+        pieces = writer.pieces or []
+        return Parcel(bytes(writer.out), pieces, writer.deepest, writer.streams, writer.features)

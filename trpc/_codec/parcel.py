@@ -2,7 +2,7 @@
 
 import mmap
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from .._limits import KIB, LARGE, MIB
@@ -10,6 +10,8 @@ from .._limits import KIB, LARGE, MIB
 # One slice takes well under a millisecond to copy, even onto fresh pages.
 _COPY_SLICE = 256 * KIB
 _HEAP_LIMIT = 8 * MIB
+# Up to this size, copying an array's bytes at once costs less than borrowing them.
+CHEAPER_TO_COPY = 8 * KIB
 
 
 class Block(Protocol):
@@ -28,6 +30,10 @@ class Borrowed(Protocol):
 
     def is_private(self) -> bool:
         """Whether nothing else can reach these bytes any more."""
+
+
+# All but the borrowed ones never change.
+Piece = bytearray | memoryview | Borrowed
 
 
 class BorrowedBytearray:
@@ -82,23 +88,37 @@ def _copy(target: memoryview, source: memoryview) -> None:
 class Parcel:
     """A value's buffers (its data), followed by its CBOR (its body)."""
 
-    __slots__ = ("_borrowed", "_pieces", "_size", "block", "body", "data_size", "depth", "streams")
+    __slots__ = (
+        "_borrowed",
+        "_pieces",
+        "_size",
+        "block",
+        "body",
+        "data_size",
+        "depth",
+        "features",
+        "streams",
+    )
 
     def __init__(
         self,
         body: bytes,
-        pieces: list[memoryview | Borrowed],
+        pieces: Sequence[Piece],
         depth: int = 0,
         streams: list[Any] | None = None,
+        features: frozenset[int] = frozenset(),
     ) -> None:
         self.body = body
         self.data_size = sum(map(len, pieces))
         self.depth = depth
         self.streams = streams or []
+        # The tags in it that not every peer can read.
+        self.features = features
         self.block: Block | None = None
         self._size = self.data_size + len(body)
-        self._pieces = [*pieces, memoryview(body)]
-        self._borrowed = [piece for piece in pieces if not isinstance(piece, memoryview)]
+        self._pieces = [memoryview(p) if isinstance(p, bytearray) else p for p in pieces]
+        self._borrowed = [piece for piece in self._pieces if not isinstance(piece, memoryview)]
+        self._pieces.append(memoryview(body))
 
     def __len__(self) -> int:
         return self._size
@@ -111,8 +131,8 @@ class Parcel:
 
     def data_view(self) -> memoryview:
         """The data in one piece that will not change: after a snapshot, with no further copy."""
-        whole, *rest = self._pieces
-        if rest or not isinstance(whole, memoryview):
+        whole = self._pieces[0]
+        if not isinstance(whole, memoryview) or len(whole) < self.data_size:
             whole = memoryview(b"".join([piece[:] for piece in self._pieces]))
         return whole[: self.data_size]
 

@@ -1,5 +1,10 @@
 """The CBOR tags of the wire format, and the ways in which a value can fail."""
 
+import reprlib
+from typing import TypeVar
+
+T = TypeVar("T")
+
 POSITIVE_BIGNUM = 2
 NEGATIVE_BIGNUM = 3
 
@@ -26,6 +31,51 @@ TENSOR = 57618
 REGISTERED = 57619
 EXCEPTION = 57620
 STREAM = 57621
+# The first release has only the tags above. Each of those below is a feature of the handshake.
+NUMBERS = 57622
+TEXTS = 57623
+ROWS = 57624
+TABLE = 57625
+RECORDS = 57626
+ORDERED_DICT = 57627
+COUNTER = 57628
+DEQUE = 57629
+DEFAULT_DICT = 57630
+RANGE = 57631
+SLICE = 57632
+FRACTION = 57633
+PATH = 57634
+NUMPY_DTYPE = 57635
+NUMPY_RESULT = 57636
+TORCH_CONSTANT = 57637
+TORCH_SIZE = 57638
+TORCH_DEVICE = 57639
+TORCH_RESULT = 57640
+
+FEATURE_OF = {
+    NUMBERS: "numbers",
+    TEXTS: "texts",
+    ROWS: "rows",
+    TABLE: "table",
+    RECORDS: "records",
+    ORDERED_DICT: "ordered-dict",
+    COUNTER: "counter",
+    DEQUE: "deque",
+    DEFAULT_DICT: "default-dict",
+    RANGE: "range",
+    SLICE: "slice",
+    FRACTION: "fraction",
+    PATH: "path",
+    NUMPY_DTYPE: "numpy-dtype",
+    NUMPY_RESULT: "numpy-result",
+    TORCH_CONSTANT: "torch-constant",
+    TORCH_SIZE: "torch-size",
+    TORCH_DEVICE: "torch-device",
+    TORCH_RESULT: "torch-result",
+}
+FEATURES = frozenset(FEATURE_OF.values())
+# These are only quicker ways to write a list, so a peer that lacks them still gets the list.
+PACKED = frozenset({NUMBERS, TEXTS, ROWS, TABLE, RECORDS})
 
 # Each buffer starts at a multiple of this, within a message's data.
 ALIGNMENT = 64
@@ -43,6 +93,28 @@ class Unsendable(Exception):
 
 class Unbuildable(Exception):
     """A well-formed value cannot be built in this process. Its call fails, and its peer stays."""
+
+
+def expect(kind: type[T], content: object) -> T:
+    """Check a part of what has arrived. A range in a list's place could build a vast value."""
+    if type(content) is not kind:
+        raise ValueError(f"a tag holds {type(content).__name__} in place of {kind.__name__}")
+    return content
+
+
+def step(key: object) -> str:
+    """One step of a path into a value."""
+    # Python refuses to print a vast int.
+    return "[...]" if type(key) is int and key.bit_length() > 128 else f"[{reprlib.repr(key)}]"
+
+
+def place(steps: list[str], *, in_arguments: bool) -> str:
+    """Where steps lead, from the outside in, as " at args[0]['key']". Empty for the root."""
+    root = "value"
+    if in_arguments and steps:
+        root = {"[0]": "args", "[1]": "kwargs"}.get(steps[0], "metadata")
+        steps = steps[1:]
+    return f" at {root}{''.join(steps[:8])}{'...' * (len(steps) > 8)}" if steps else ""
 
 
 def type_name(cls: type) -> str:

@@ -1,20 +1,36 @@
-"""torch tensors. Imported only once one is met."""
+"""torch's tensors, and the small values that come with them. Imported only once one is met."""
 
 import ctypes
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .tags import Unbuildable, Unsendable
+from . import tags
+from .parcel import CHEAPER_TO_COPY
+from .tags import Unbuildable, Unsendable, expect
 
 # Not getattr(torch, name): that imports submodules on demand, and the name is the peer's.
-_DTYPES = {
-    str(dtype).removeprefix("torch."): dtype
-    for dtype in vars(torch).values()
-    if isinstance(dtype, torch.dtype) and not str(dtype).startswith(("torch.qint", "torch.quint"))
+_CONSTANTS: dict[str, Any] = {
+    str(value).removeprefix("torch."): value
+    for value in list(vars(torch).values())
+    if type(value) in (torch.dtype, torch.layout, torch.memory_format)
 }
+_DTYPES = {
+    name: value
+    for name, value in _CONSTANTS.items()
+    if type(value) is torch.dtype and not name.startswith(("qint", "quint"))
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+# torch warns when it makes a tensor of some of the others, and cannot copy some.
+_ORDINARY = {
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+}
+_RESULTS = {cls.__name__: cls for cls in torch.return_types.all_return_types}
+_CPU = torch.device("cpu")
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _Memory = ctypes.c_char * (sys.maxsize // 2)
 # The memory of messages, by address: tensors over it do not own it, yet nobody else has it.
@@ -43,7 +59,7 @@ class BorrowedTensor:
         return _memory_at(self._storage.data_ptr() + self._start, self._size)[span]
 
     def is_private(self) -> bool:
-        if sys.getrefcount(self._storage) > 2:  # ours, and the argument
+        if self.count_references() > _ONLY_OURS:
             return False
         storage = self._storage
         count_users = getattr(torch._C, "_storage_Use_Count", None)
@@ -51,42 +67,60 @@ class BorrowedTensor:
             return False
         return storage.resizable() or storage.data_ptr() in _received
 
+    def count_references(self) -> int:
+        return sys.getrefcount(self._storage)
 
-def is_tensor_type(cls: type) -> bool:
-    return cls is torch.Tensor or cls is torch.nn.Parameter
+
+# Measured, since what the interpreter itself adds to a count differs between versions.
+_ONLY_OURS = BorrowedTensor(torch.zeros(1, device=_CPU)).count_references()
 
 
-def check(tensor: torch.Tensor) -> None:
-    if tensor.layout != torch.strided or tensor.is_nested:
+def is_array(value: Any) -> bool:
+    return type(value) is torch.Tensor or type(value) is torch.nn.Parameter
+
+
+def take_apart(tensor: torch.Tensor, check_size: Callable[[int], None]) -> tuple[Any, ...]:
+    """The tag, the dtype's name, the size of an item, the shape, the data and two flags."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
         raise Unsendable("a tensor that is not dense", "send .to_dense(), or its parts")
-    if tensor.is_quantized:
+    dtype = tensor.dtype
+    if dtype not in _DTYPE_NAMES:
         raise Unsendable("a quantized tensor", "send .dequantize(), or .int_repr()")
+    try:
+        data = _copy_if_small(tensor) or _borrow(tensor, check_size)
+    except (RuntimeError, BufferError) as error:
+        raise Unsendable(f"a tensor that cannot be read ({error})", "send a dense copy") from error
+    flags = tensor.requires_grad, type(tensor) is torch.nn.Parameter
+    return tags.TENSOR, _DTYPE_NAMES[dtype], dtype.itemsize, tuple(tensor.shape), data, *flags
+
+
+def _copy_if_small(tensor: torch.Tensor) -> bytes | None:
+    """Each operation on a tensor takes microseconds, so one that is ready to read gets none."""
+    size = tensor.nbytes
+    if size > CHEAPER_TO_COPY or not (tensor.is_cpu and tensor.is_contiguous()):
+        return None
+    if tensor.dtype not in _ORDINARY or tensor.is_neg():
+        return None
+    storage, address = tensor.untyped_storage(), tensor.data_ptr()
+    # A storage can be freed under its tensor, as FSDP does.
+    if not (start := storage.data_ptr()) or address + size > start + storage.nbytes():
+        return None
+    return ctypes.string_at(address, size)
+
+
+def _borrow(tensor: torch.Tensor, check_size: Callable[[int], None]) -> BorrowedTensor:
     if tensor.is_meta:
         raise Unsendable("a tensor on the meta device", "send its shape: it has no data")
-
-
-def take_apart(tensor: torch.Tensor) -> tuple[str, int, list[int], BorrowedTensor, bool, bool]:
+    check_size(tensor.nbytes)  # before an expanded view is made dense
     plain = tensor.detach().resolve_conj().resolve_neg()
-    # As integers, since torch cannot copy some dtypes, and warns of others.
     plain = plain.view(_INTEGERS.get(plain.element_size(), plain.dtype))
     if plain.is_cuda:
         # torch's host allocator keeps pinned buffers and hands them out again.
-        plain = torch.empty(plain.shape, dtype=plain.dtype, device="cpu", pin_memory=True).copy_(
-            plain
-        )
-    try:
-        borrowed = BorrowedTensor(plain.cpu().contiguous())
-        borrowed[:0]
-    except (RuntimeError, BufferError) as error:
-        raise Unsendable(f"a tensor that cannot be read ({error})", "send a dense copy") from error
-    return (
-        str(tensor.dtype).removeprefix("torch."),
-        tensor.element_size(),
-        list(tensor.shape),
-        borrowed,
-        tensor.requires_grad,
-        type(tensor) is torch.nn.Parameter,
-    )
+        pinned = torch.empty(plain.shape, dtype=plain.dtype, device=_CPU, pin_memory=True)
+        plain = pinned.copy_(plain)
+    borrowed = BorrowedTensor(plain.cpu().contiguous())
+    borrowed[:0]
+    return borrowed
 
 
 def rebuild(
@@ -104,20 +138,64 @@ def rebuild(
         raise Unbuildable(f"this process's torch has no dtype {name!r}")
     if dtype.itemsize != item_size:
         raise ValueError(f"a tensor of dtype {name} with items of {item_size} bytes")
+    if device is None and data.readonly and dtype in _ORDINARY:
+        tensor = torch.empty(shape, dtype=dtype, device=_CPU)
+        _memory_at(tensor.data_ptr(), len(data))[:] = data
+    else:
+        tensor = _bytes_on(device, data).view(dtype).view(shape).detach()
+    if is_parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _bytes_on(device: Any, data: memoryview) -> torch.Tensor:
     try:
         target = torch.device("cpu" if device is None else device)
         pinned = target.type == "cuda"
         if pinned or data.readonly or not len(data):
-            # As bytes, since torch warns when it makes some dtypes.
             raw = torch.empty(len(data), dtype=torch.uint8, device="cpu", pin_memory=pinned)
             _memory_at(raw.data_ptr(), len(data))[:] = data
         else:
             raw = torch.frombuffer(data, dtype=torch.uint8)
             _received[raw.data_ptr()] = data
-        raw = raw.to(target)
+        return raw.to(target)
     except (RuntimeError, AssertionError, TypeError) as error:
         raise Unbuildable(f"a tensor cannot be put on {device!r}: {error}") from error
-    tensor = raw.view(dtype).view(shape).detach()
-    if is_parameter:
-        return torch.nn.Parameter(tensor, requires_grad)
-    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def take_apart_other(value: Any) -> tuple[int, list[Any]] | None:
+    kind = type(value)
+    if kind in (torch.dtype, torch.layout, torch.memory_format):
+        return tags.TORCH_CONSTANT, [str(value).removeprefix("torch.")]
+    if kind is torch.Size:
+        return tags.TORCH_SIZE, [list(value)]
+    if kind is torch.device:
+        return tags.TORCH_DEVICE, [value.type, value.index]
+    if _RESULTS.get(kind.__name__) is kind:
+        return tags.TORCH_RESULT, [kind.__name__, list(value)]
+    return None
+
+
+def rebuild_constant(name: Any) -> Any:
+    if expect(str, name) not in _CONSTANTS:
+        raise Unbuildable(f"this process's torch has no dtype, layout or format {name!r}")
+    return _CONSTANTS[name]
+
+
+def rebuild_size(counts: Any) -> torch.Size:
+    return torch.Size([expect(int, count) for count in expect(list, counts)])
+
+
+def rebuild_device(kind: Any, index: Any) -> torch.device:
+    """Only a name: nothing is initialized, and the device need not exist here."""
+    name = expect(str, kind) if index is None else f"{expect(str, kind)}:{expect(int, index)}"
+    try:
+        return torch.device(name)
+    except RuntimeError as error:
+        raise Unbuildable(f"this process's torch has no device {name[:40]!r}") from error
+
+
+def rebuild_result(name: Any, items: Any) -> Any:
+    if expect(str, name) not in _RESULTS:
+        raise Unbuildable(f"this process's torch has no result {name!r}")
+    return _RESULTS[name](expect(list, items))

@@ -6,7 +6,7 @@ from hypothesis.extra import numpy as numpies
 
 import trpc
 
-from .trips import encode, seeded, trip
+from .trips import encode, exactly, seeded, trip
 
 
 def assert_arrives(array):
@@ -92,6 +92,38 @@ def test_an_array_that_cannot_arrive_the_same_is_refused(value, named):
         encode(value)
 
 
+def test_an_array_in_a_mapped_file_arrives_as_a_plain_one(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(6000).reshape(2, -1))
+    mapped = np.load(tmp_path / "a.npy", mmap_mode="r")
+    for array in (mapped, mapped[1, :5]):
+        assert exactly(trip(array)) == exactly(np.array(array))
+    assert not encode(np.load(tmp_path / "a.npy", mmap_mode="r")).is_private()
+
+
+@seeded(50)
+@given(dtypes | st.sampled_from([np.dtype(object), np.dtype(("f4", (2, 3)))]))
+def test_a_dtype_arrives_equal(dtype):
+    assert exactly(trip(dtype)) == exactly(dtype)
+
+
+def test_a_scalar_type_which_is_how_a_dtype_is_usually_named_arrives_as_itself():
+    classes = [np.float32, np.int64, np.longlong, np.bool_, np.str_, np.datetime64]
+    assert trip(classes) == classes
+    with pytest.raises(trpc.RPCEncodeError, match="code never crosses"):
+        encode(np.ndarray)
+
+
+def test_the_results_of_numpys_functions_keep_their_types():
+    for result in (np.linalg.svd(np.eye(2)), np.linalg.slogdet(np.eye(2)), np.unique_all([1, 1])):
+        assert exactly(trip(result)) == exactly(result)
+
+
+def test_small_and_large_arrays_in_one_value_each_keep_their_own_data():
+    sizes = [0, 1, 3, 5000, 7, 9000, 9001, 2, 0, 1 << 17, 5]
+    arrays = [np.full(size, index, "u1" if size % 2 else "i8") for index, size in enumerate(sizes)]
+    assert exactly(trip(arrays)) == exactly(arrays)
+
+
 def test_array_data_travels_beside_the_cbor():
     parcel = encode(np.zeros(10_000))
     assert (parcel.data_size, len(parcel.body) < 32) == (80_000, True)
@@ -99,19 +131,27 @@ def test_array_data_travels_beside_the_cbor():
 
 def test_only_an_array_that_nothing_else_reaches_is_read_late():
     """A result that is private is not copied before it is sent."""
-    kept, raw = np.zeros(8), bytearray(64)
+    kept, raw = np.zeros(8192), bytearray(65536)
     received = trip(np.zeros(1 << 18))
+    views = []
+
+    def held_by_a_memoryview():
+        views.append(memoryview(array := np.zeros(8192)))
+        return array
+
     for make, is_private in [
-        (lambda: np.zeros(8), True),
+        (lambda: np.zeros(8192), True),
         (lambda: kept[::2], True),
         (lambda: trip(np.zeros(1 << 18)), True),
         (lambda: kept, False),
+        (held_by_a_memoryview, False),
+        (lambda: np.zeros(8192)[2:].reshape(2, -1), True),
         (lambda: kept[2:], False),
-        (lambda: kept.reshape(2, 4), False),
+        (lambda: kept.reshape(2, -1), False),
         (lambda: np.frombuffer(raw), False),
         (lambda: received, False),
         (lambda: received[8:], False),
-        (lambda: [np.zeros(8), raw], False),
+        (lambda: [np.zeros(8192), raw], False),
     ]:
         parcel = encode(make())
         assert parcel.is_private() == is_private

@@ -2,6 +2,7 @@
 
 import datetime as dt
 import re
+import sys
 
 import cbor2
 import pytest
@@ -13,6 +14,20 @@ def test_dumps_has_no_limit_on_depth():
     for _ in range(2000):  # far deeper, it overflows the C stack
         value = [value]
     assert len(dumps(value)) == 2001
+
+
+def test_dumps_runs_python_code_for_a_list_and_none_for_a_flat_dict():
+    def functions_run(value):
+        names = []
+        sys.setprofile(
+            lambda frame, event, _: event == "call" and names.append(frame.f_code.co_name)
+        )
+        dumps(value)
+        sys.setprofile(None)
+        return names
+
+    assert functions_run([1]) == ["__instancecheck__"]
+    assert functions_run({"a": 1, "b": "é", "c": 0.5, "d": None, "e": True, "f": 2**70}) == []
 
 
 def test_loads_compiles_regular_expressions_and_builds_cycles_by_default():

@@ -1,6 +1,9 @@
+import collections
+import copy
 import dataclasses
 import enum
 import fractions
+import pathlib
 import sys
 from typing import NamedTuple
 
@@ -12,11 +15,7 @@ from trpc._codec import registry, tags
 
 from .trips import decode, encode, exactly, trip
 
-
-@pytest.fixture(autouse=True)
-def own_registry(monkeypatch):
-    monkeypatch.setattr(registry, "by_type", dict(registry.by_type))
-    monkeypatch.setattr(registry, "by_name", dict(registry.by_name))
+pytestmark = pytest.mark.usefixtures("own_registry")
 
 
 def forget(*classes):
@@ -187,3 +186,94 @@ def test_a_field_that_only_one_side_has_takes_its_default_or_is_ignored():
     assert trip(newer) == Frozen(parts=())
     with pytest.raises(trpc.RPCEncodeError, match="'parts' is missing"):
         trip(trpc.Unregistered("Frozen", {}))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [lambda u: u.parts, lambda u: u["parts"], list, len, int, lambda u: u + 1, lambda u: u < 1],
+)
+def test_using_an_unregistered_as_the_real_thing_says_who_must_register_what(use):
+    with pytest.raises(
+        (AttributeError, TypeError), match=r"received it must trpc\.register Frozen"
+    ):
+        use(trpc.Unregistered("Frozen", {"parts": ()}))
+
+
+def test_an_unregistered_is_still_true_and_can_be_copied_and_probed():
+    stranger = trpc.Unregistered("Frozen", {"parts": ()})
+    assert stranger
+    assert copy.deepcopy(stranger) == stranger
+    assert not hasattr(stranger, "parts")
+
+
+def test_a_programs_registration_of_an_everyday_type_wins_even_for_an_older_peer():
+    trpc.register(range, name="span", encode=lambda r: [r.start, r.stop], decode=tuple)
+    trpc.register(pathlib.Path, subclasses=True, encode=str, decode=str.upper)
+    for features in ((), tags.FEATURES):
+        assert trip([range(1, 3), pathlib.Path("a")], features) == [(1, 3), "A"]
+        assert trip([range(1, 3)] * 20, features) == [(1, 3)] * 20
+
+
+def test_registering_a_base_alone_works_or_points_to_subclasses():
+    with pytest.raises(TypeError, match="subclasses=True"):
+        trpc.register(pathlib.Path)
+    trpc.register(pathlib.Path, encode=str, decode=pathlib.Path)
+    assert trip(pathlib.Path("a")) == pathlib.Path("a")
+    trpc.register(Doubling)
+    with pytest.raises(trpc.RPCEncodeError, match=r"Doubling with subclasses=True"):
+        encode(type("Sub", (Doubling,), {})(1))
+    with pytest.raises(TypeError, match="needs encode= and decode="):
+        trpc.register(Doubling, subclasses=True)
+
+
+def test_in_a_family_the_nearest_registration_wins():
+    class Animal: ...
+
+    class Bird(Animal): ...
+
+    class Owl(Bird): ...
+
+    class Cat(Animal): ...
+
+    class Kitten(Cat): ...
+
+    for cls, subclasses in [(Animal, True), (Bird, True), (Cat, False)]:
+        label = {"encode": lambda _, cls=cls: cls.__name__, "decode": str}
+        trpc.register(subclasses=subclasses, **label)(cls)
+    assert trip([Animal(), Owl(), Cat(), Kitten()]) == ["Animal", "Bird", "Cat", "Animal"]
+
+
+@pytest.mark.parametrize(
+    "items",
+    [
+        {"a": 1, (2,): 3},
+        collections.OrderedDict(b=1, a=2),
+        collections.UserDict(a=1),
+        [1, 2],
+        collections.UserList([1]),
+        collections.deque([1]),
+        {1},
+        (1, 2),
+        frozenset({1}),
+    ],
+    ids=lambda items: type(items).__name__,
+)
+def test_a_registered_type_that_is_also_a_container_keeps_its_items(items):
+    base = type(items)
+    cls = dataclasses.make_dataclass("Both", ["label"], bases=(base,), init=False, eq=False)
+    value = cls(items)
+    value.label = "a label"
+    arrived = trip(trpc.register(cls) and value)
+    assert (type(arrived), arrived.label, arrived) == (cls, "a label", items)
+
+
+def test_a_field_that_is_a_descriptor_is_set_through_it():
+    class Shouted:
+        def __get__(self, instance, owner):
+            return "" if instance is None else instance._text
+
+        def __set__(self, instance, text):
+            instance._text = text.upper()
+
+    cls = trpc.register(dataclasses.make_dataclass("Sign", [("text", str, Shouted())]))
+    assert trip(cls("stop")).text == "STOP"

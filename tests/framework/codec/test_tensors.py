@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import trpc
 
 from ..probe import Probe, client_of
-from .trips import encode, seeded, trip
+from .trips import encode, exactly, seeded, trip
 
 torch = pytest.importorskip("torch", reason="needs the extra `worker`")
 pytestmark = pytest.mark.worker
@@ -118,6 +118,30 @@ def test_a_tensor_that_is_not_dense_data_is_refused_with_the_cure():
             encode(tensor)
 
 
+@pytest.mark.parametrize("size", [4, 1 << 16])
+def test_a_tensor_whose_storage_was_freed_is_refused(size):
+    tensor = torch.ones(size)
+    tensor.untyped_storage().resize_(0)
+    with pytest.raises(trpc.RPCEncodeError, match="cannot be read"):
+        encode(tensor)
+
+
+def test_the_small_values_that_come_with_tensors_arrive_as_themselves():
+    tensor = torch.arange(6.0).reshape(2, 3)
+    values = [*DENSE_DTYPES, torch.qint8, torch.sparse_coo, torch.channels_last]
+    values += [tensor.shape, torch.Size(), {tensor.shape: tensor.device}]
+    values += [torch.device("cuda"), torch.device("cuda:3"), torch.device("meta")]
+    values += [tensor.topk(2), tensor.max(0), tensor.sort(), torch.linalg.svd(tensor)]
+    assert exactly(trip(values)) == exactly(values)
+
+
+def test_a_state_dict_keeps_the_versions_of_its_modules():
+    state = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3)).state_dict()
+    arrived = trip(state)
+    assert exactly(arrived) == exactly(state)
+    assert arrived._metadata["1"] == {"version": 2}
+
+
 def test_a_tensor_made_in_inference_mode_arrives_as_an_ordinary_one():
     with torch.inference_mode():
         tensor = torch.ones(3)
@@ -125,11 +149,16 @@ def test_a_tensor_made_in_inference_mode_arrives_as_an_ordinary_one():
 
 
 def test_only_a_tensor_that_nothing_else_reaches_is_read_late():
-    kept, raw = torch.zeros(8), bytearray(64)
-    storage = torch.zeros(8).untyped_storage()
+    kept, raw = torch.zeros(8192), bytearray(65536)
+    storage = torch.zeros(8192).untyped_storage()
+    received = trip(torch.zeros(1 << 19))
     for make, is_private in [
-        (lambda: torch.zeros(8), True),
+        (lambda: torch.zeros(8192), True),
+        (lambda: trip(torch.zeros(1 << 19)), True),
         (lambda: kept, False),
+        (lambda: kept.detach(), False),
+        (lambda: received[8:], False),
+        (lambda: torch.from_dlpack(kept), False),
         (lambda: kept[2:], False),
         (lambda: torch.frombuffer(raw, dtype=torch.uint8), False),
         (lambda: torch.empty(0).set_(storage), False),

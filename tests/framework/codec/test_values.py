@@ -1,8 +1,9 @@
 import collections
-import dataclasses
 import datetime as dt
 import decimal
 import enum
+import fractions
+import pathlib
 import pickle
 import zoneinfo
 
@@ -12,60 +13,15 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import trpc
-from trpc._codec import Decoder, Encoder, Parcel, Received, tags
+from trpc._codec import FEATURES, Decoder, Encoder, Parcel, Received, tags
 from trpc._errors import ProtocolError
 from trpc._limits import Limits
 
+from .strategies import Pair, values
 from .trips import as_received, decode, encode, exactly, seeded, trip
 
 
-@trpc.register(name="tests.values.Pair")
-@dataclasses.dataclass(frozen=True)
-class Pair:
-    left: object
-    right: object
-
-
-zones = st.none() | st.builds(dt.timezone, st.timedeltas(-dt.timedelta(0.9), dt.timedelta(0.9)))
-leaves = st.one_of(
-    st.none(),
-    st.booleans(),
-    st.integers(),
-    st.integers(-(2**200), 2**200),
-    st.floats(),
-    st.complex_numbers(),
-    st.text(st.sampled_from("a\0é€😀\ud800\udfff")),
-    st.binary(),
-    st.sampled_from([16383, 16384]).map(bytes),
-    st.dates(),
-    st.times(timezones=zones),
-    st.datetimes(timezones=zones),
-    st.timedeltas(),
-    st.decimals(allow_nan=False),
-    st.uuids(),
-)
-keys = st.recursive(
-    leaves,
-    lambda inner: (
-        st.lists(inner, max_size=3).map(tuple)
-        | st.frozensets(inner, max_size=3)
-        | st.builds(Pair, inner, inner)
-    ),
-    max_leaves=4,
-)
-values = st.recursive(
-    keys | st.binary().map(bytearray) | st.sets(keys, max_size=3),
-    lambda inner: (
-        st.lists(inner, max_size=4)
-        | st.lists(inner, max_size=4).map(tuple)
-        | st.dictionaries(keys, inner, max_size=4)
-        | st.builds(Pair, inner, inner)
-    ),
-    max_leaves=8,
-)
-
-
-@seeded(100)
+@seeded(200)
 @given(values)
 @example([2**64, -(2**64) - 1, -0.0, 1e-320, float("nan"), float("-inf")])
 @example({1: "int", 1.5: "float", None: "none", False: "bool", 2**70: "big", "": "text"})
@@ -77,7 +33,9 @@ values = st.recursive(
 @example([1.0, True, 1, None] * 20)
 def test_what_arrives_equals_what_was_sent_and_has_its_type(value):
     assert exactly(trip(value)) == exactly(value)
-    arguments = Encoder(Limits()).encode_arguments("method", (value,), {"k": value}, {"m": 1})
+    arguments = Encoder(Limits(), FEATURES).encode_arguments(
+        "method", (value,), {"k": value}, {"m": 1}
+    )
     arrived = Decoder(Limits()).decode_arguments(as_received(arguments))
     assert exactly(arrived) == exactly(([value], {"k": value}, {"m": 1}))
 
@@ -112,8 +70,10 @@ def test_a_named_time_zone_arrives_as_itself():
     "value",
     [
         *[type("Sub", (base,), {})() for base in (int, float, str, bytes, list, tuple, dict, set)],
-        collections.OrderedDict(),
-        collections.defaultdict(list),
+        type("Sub", (collections.OrderedDict,), {})(),
+        type("Sub", (collections.deque,), {})(),
+        type("Sub", (pathlib.PurePosixPath,), {})("a"),
+        type("Sub", (fractions.Fraction,), {})(1, 2),
         collections.namedtuple("Point", "x")(1),
         enum.IntEnum("Number", "ONE").ONE,
         enum.StrEnum("Word", "ONE").ONE,
@@ -124,7 +84,7 @@ def test_a_named_time_zone_arrives_as_itself():
     ids=lambda value: f"{type(value).__name__}-{type(value).__mro__[1].__name__}",
 )
 def test_a_subclass_is_never_sent_as_its_base(value):
-    places = [value, [value], [0] * 40 + [value], {"key": value}]
+    places = [value, [value], [0] * 40 + [value], [value] * 40, [{"key": value}] * 40]
     for place in places + ([{value: 1}] if value.__hash__ else []):
         with pytest.raises(trpc.RPCEncodeError, match=type(value).__name__):
             encode(place)
@@ -136,8 +96,16 @@ def test_a_subclass_is_never_sent_as_its_base(value):
         ({"a": [0, (print,)]}, ["builtin_function_or_method", "value['a'][1][0]", "send data"]),
         (Pair(1, memoryview(b"")), ["memoryview", "value['right']", "bytes()"]),
         ([(n for n in ())], ["generator", "value[0]", "make a list"]),
-        (collections.Counter(), ["collections.Counter", "dict()"]),
-        (range(3), ["range", "trpc.register"]),
+        (type("Sub", (dict,), {})(), ["Sub", "dict()"]),
+        (object(), ["object", "trpc.register"]),
+        (collections.OrderedDict(a=collections.deque([0, ...])), ["ellipsis", "value['a'][1]"]),
+        ([collections.defaultdict(lambda: 0)], ["defaultdict", "value[0]", "dict()"]),
+        ({"ids": range(2**40)}, ["range", "value['ids']", "slice"]),
+        (range(0, 2**20_000, 2**19_999), ["range", "16384 bits"]),
+        (fractions.Fraction(2**20_000), ["Fraction", "16384 bits"]),
+        ({10**5000: print}, ["value[...]"]),
+        ([{"a": [n]} for n in (*range(30), print)], ["value[30]['a'][0]"]),
+        ([Pair(n, 0) for n in (*range(30), print)], ["value[30]['left']"]),
         (cbor2.CBORTag(tags.TUPLE, []), ["CBORTag"]),
     ],
 )
@@ -149,8 +117,16 @@ def test_the_error_names_the_type_the_place_and_the_cure(value, parts):
 
 @pytest.mark.parametrize(
     "wrap",
-    [lambda x: [x], lambda x: (x,), lambda x: {"k": x}, lambda x: {b"": x}, lambda x: Pair(x, 0)],
-    ids=["list", "tuple", "dict", "dict with other keys", "dataclass"],
+    [
+        pytest.param(lambda x: [x], id="list"),
+        pytest.param(lambda x: (x,), id="tuple"),
+        pytest.param(lambda x: {"k": x}, id="dict"),
+        pytest.param(lambda x: {b"": x}, id="dict with other keys"),
+        pytest.param(lambda x: Pair(x, 0), id="dataclass"),
+        pytest.param(lambda x: collections.OrderedDict({b"": x}), id="OrderedDict"),
+        pytest.param(lambda x: collections.deque([x]), id="deque"),
+        pytest.param(lambda x: slice(x), id="slice"),
+    ],
 )
 @pytest.mark.parametrize("limit", [1, 32, 33, 200])
 def test_a_value_may_nest_to_the_limit_and_no_further(wrap, limit):
@@ -162,6 +138,13 @@ def test_a_value_may_nest_to_the_limit_and_no_further(wrap, limit):
         encode(wrap(value), max_nesting=limit)
 
 
+def test_lists_may_nest_to_the_highest_limit():
+    value = 0
+    for _ in range(400):
+        value = [value]
+    assert trip(value, max_nesting=400) == value
+
+
 def test_a_value_that_is_very_deep_or_contains_itself_is_refused():
     deep, cyclic = [], {}
     for _ in range(100_000):
@@ -170,6 +153,45 @@ def test_a_value_that_is_very_deep_or_contains_itself_is_refused():
     for value in (deep, cyclic):
         with pytest.raises(trpc.RPCEncodeError, match="max_nesting=200"):
             encode(value)
+
+
+def test_a_large_value_that_repeats_its_parts_arrives_whole():
+    part = {"text": "x" * 300, (1,): [{"n": n} for n in range(20)]}
+    value = ["x" * (1 << 20), part, part, {"a": part, "b": part, (2,): part}, [[part]]]
+    value += [[bytearray(b"ab"), "y" * 300]] * 3
+    assert exactly(trip(value)) == exactly(value)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [collections.OrderedDict(), collections.Counter(), range(3), pathlib.Path("a"), slice(1)],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_type_that_the_peer_cannot_read_is_refused_before_or_after_the_handshake(value):
+    with pytest.raises(trpc.RPCEncodeError, match=r"peer is older.* at value\['k'\]"):
+        encode({"k": value}, features=())
+    for early in (Encoder(Limits(), provisional=True), Encoder(Limits(), FEATURES)):
+        arguments = early.encode_arguments("method", [value], {})
+        Encoder(Limits(), FEATURES).check(arguments, "method")
+        with pytest.raises(trpc.RPCEncodeError, match="peer is older"):
+            Encoder(Limits()).check(arguments, "method")
+
+
+@pytest.mark.parametrize(
+    ("part", "problem"),
+    [
+        (cbor2.CBORTag(tags.PATH, ["WindowsPath", "a"]), "send a PureWindowsPath"),
+        (cbor2.CBORTag(tags.RANGE, [0, 2**40, 1]), "a range has more than"),
+        (cbor2.CBORTag(tags.ZONEINFO, ["Nowhere/Land"]), "Nowhere/Land"),
+        (cbor2.CBORTag(tags.REGISTERED, ["tests.values.Pair", {}]), "'left' is missing"),
+    ],
+)
+def test_an_error_in_rebuilding_says_where_in_the_arguments_it_is(part, problem):
+    sound = cbor2.CBORTag(tags.REGISTERED, ["tests.values.Pair", {"left": 0, "right": 0}])
+    body = cbor2.dumps([[sound], {"k": [sound, {"deep": part}, part]}])
+    with pytest.raises(trpc.RPCEncodeError, match=r" at kwargs\['k'\]\[1\]\['deep'\]: ") as caught:
+        Decoder(Limits()).decode_arguments(body)
+    assert problem in str(caught.value)
 
 
 def test_large_bytes_travel_beside_the_cbor():
@@ -200,6 +222,11 @@ def test_a_shared_part_arrives_as_two_copies():
         cbor2.dumps(cbor2.CBORTag(tags.BYTES, 10)),
         cbor2.dumps(cbor2.CBORTag(tags.STREAM, 0)),
         cbor2.dumps(cbor2.CBORTag(tags.DICT, [1, 1, 1, 2])),
+        cbor2.dumps(cbor2.CBORTag(tags.DEFAULT_DICT, ["print", {}])),
+        cbor2.dumps(cbor2.CBORTag(tags.PATH, ["Path", "a"])),
+        cbor2.dumps(cbor2.CBORTag(tags.FRACTION, ["1e999999999"])),
+        cbor2.dumps(cbor2.CBORTag(tags.FRACTION, [2**20_000, 3])),
+        cbor2.dumps(cbor2.CBORTag(tags.DEQUE, [cbor2.CBORTag(tags.RANGE, [0, 2**26, 1]), None])),
     ],
     ids=lambda body: body[:6].hex(),
 )

@@ -1,5 +1,6 @@
 """A value's trip through the codec, and what it means to arrive the same."""
 
+import collections
 import dataclasses
 import datetime as dt
 import decimal
@@ -7,7 +8,7 @@ import struct
 
 from hypothesis import HealthCheck, settings
 
-from trpc._codec import Decoder, Encoder, Received, allocate
+from trpc._codec import FEATURES, Decoder, Encoder, Received, allocate
 from trpc._limits import LARGE, Limits
 
 
@@ -33,31 +34,36 @@ def as_received(payload):
     return Received(payload.body, memory[: payload.data_size])
 
 
-def encode(value, **limits):
-    return Encoder(Limits(**limits)).encode(value, "the value")
+def encode(value, features=FEATURES, admitted=None, **limits):
+    return Encoder(Limits(**limits), features, admitted).encode(value, "the value")
 
 
-def decode(payload, **limits):
-    return Decoder(Limits(**limits)).decode(as_received(payload))
+def decode(payload, admitted=None, **limits):
+    return Decoder(Limits(**limits), None, admitted).decode(as_received(payload))
 
 
-def trip(value, **limits):
-    return decode(encode(value, **limits), **limits)
+def trip(value, features=FEATURES, admitted=None, **limits):
+    return decode(encode(value, features, admitted, **limits), admitted, **limits)
 
 
 def exactly(value):
     """Compares equal only for the same types throughout, the same bits and the same order."""
     kind = type(value)
-    if isinstance(value, list | tuple):
-        return kind, [exactly(item) for item in value]
-    if kind is dict:
-        return kind, [exactly(pair) for pair in value.items()]
+    if isinstance(value, list | tuple | collections.deque):
+        return kind, [exactly(item) for item in value], getattr(value, "maxlen", None)
+    if isinstance(value, dict):
+        extras = [getattr(value, name, None) for name in ("default_factory", "_metadata")]
+        return kind, [exactly(pair) for pair in value.items()], extras
+    if kind is slice:
+        return kind, exactly([value.start, value.stop, value.step])
+    if hasattr(value, "shape") and hasattr(value, "tolist") and kind is not type:
+        return kind, value.dtype, tuple(value.shape), repr(value.tolist())
     if kind in (set, frozenset):
         return kind, sorted(repr(exactly(member)) for member in value)
     if dataclasses.is_dataclass(value):
         return kind, [exactly(getattr(value, field.name)) for field in dataclasses.fields(value)]
     if kind is float:
         return kind, "nan" if value != value else struct.pack("d", value)
-    if kind in (complex, decimal.Decimal, dt.datetime, dt.time):
+    if kind in (range, complex, decimal.Decimal, dt.datetime, dt.time):
         return kind, repr(value)
     return kind, value

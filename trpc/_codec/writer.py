@@ -1,0 +1,497 @@
+"""One walk over a value, which checks it, writes its CBOR and collects its buffers.
+
+`write` picks a form by the value's exact type, since a subclass must never arrive as its base.
+Scalars are most of any value, so the loop over a container's items writes them itself. A long list
+whose items are alike goes in one of the forms of `packing.py`.
+
+The walk stops as soon as it is past a limit. A small value that holds one part many times over can
+have a vast encoding, so once the output is large, a part that comes again is copied from it.
+"""
+
+import functools
+from collections.abc import Generator, Iterable, Sequence
+from typing import Any
+
+from .._limits import KIB, LARGE, MAX_CBOR_SIZE, MAX_STREAM_ARGUMENTS, Limits
+from . import exceptions, packing, registry, standard, tags
+from .cbor import (
+    ARRAY,
+    BYTES,
+    FALSE,
+    FLOAT,
+    MAP,
+    NEGATIVE,
+    NULL,
+    TAG,
+    TEXT,
+    TINY,
+    TRUE,
+    UNSIGNED,
+    head,
+    with_float,
+    with_uint16,
+)
+from .coders import Coder
+from .parcel import Borrowed, BorrowedBytearray, Piece
+from .signatures import Admitted
+from .tags import Unsendable, type_name
+from .unregistered import Unregistered
+
+LONG_BYTES = 16 * KIB
+_WORTH_COPYING = 256
+# From this many rows on, it is worth a look at whether they are the same few objects.
+_MANY_ROWS = 4096
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_COLLECTION_TAGS: dict[type, bytes] = {
+    tuple: head(TAG, tags.TUPLE),
+    set: head(TAG, tags.SET),
+    frozenset: head(TAG, tags.FROZENSET),
+}
+_CONTAINERS = frozenset({dict, list, *_COLLECTION_TAGS})
+# What is still to be written of a value that has been started, and at what depth.
+_Rest = tuple[Sequence[Any], int]
+
+# The CBOR of recent keys, since the same few come again and again.
+_keys: dict[str, bytes] = {}
+_MOST_KEPT_KEYS = 4096
+_LONGEST_KEPT_KEY = 96
+
+
+class Rules:
+    """What stays the same from one value to the next."""
+
+    def __init__(
+        self, limits: Limits, readable: frozenset[int], packed: frozenset[int], admitted: Admitted
+    ) -> None:
+        self.limits = limits
+        self.max_nesting = limits.max_nesting
+        self.most_cbor = min(MAX_CBOR_SIZE, limits.max_message_size)
+        # Of the tags that are features, those that the peer reads, and those to pack lists with.
+        self.readable = readable
+        self.packed = packed
+        self.admitted = admitted
+
+
+class Writer:
+    # Most values need none of these, and a writer is made for each.
+    pieces: list[Piece] | None = None
+    streams: list[Any] | None = None
+    features: frozenset[int] = frozenset()
+    data_size = 0
+    deepest = 0
+    packed_rows = 0
+    tried_packing = False
+    stream_types: tuple[type, ...] = ()
+    # Whether any exception goes, if only as a stand-in.
+    lenient = False
+    # Where in the CBOR the last buffer or stream stands. What holds one cannot be copied.
+    _last_attached = -1
+    # By id, large containers with their depth, start, end and packed rows. This one stays empty.
+    _written: dict[int, tuple[Any, int, int, int, int]] = {}  # noqa: RUF012
+
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+        self.out = bytearray()
+
+    def write(self, value: Any, depth: int) -> None:
+        """Write a value that lies within `depth` containers."""
+        if type(value) in _CONTAINERS:
+            self._container(value, depth)
+            return
+        # Its parts are written from here, so that a level of nesting takes little of the stack.
+        parts, depth = self._start_other(value, depth)
+        for part in parts:
+            self.write(part, depth)
+
+    def _container(self, container: Any, depth: int) -> None:
+        """This is where the time goes, so the common cases make no calls."""
+        out = self.out
+        start, rows = len(out), self.packed_rows
+        if start > LARGE and id(container) in self._written and self._copy(container, depth):
+            return
+        inner = depth + 1 if depth < self.deepest else self._descend(depth)
+        # From a copy, since another thread may change the original after its length is written.
+        items: Any
+        pairs: Iterable[tuple[Any, Any]]
+        if has_keys := type(container) is dict:
+            major, items = MAP, container.copy()
+            pairs = items.items()
+        else:
+            if type(container) is not list:
+                out += _COLLECTION_TAGS[type(container)]
+            major, items = ARRAY, [*container]
+            if len(items) >= packing.SHORTEST and self._pack(items, inner):
+                self._remember(container, depth, start, rows)
+                return
+            pairs = enumerate(items)
+        if len(items) < TINY:
+            out.append(major | len(items))
+        else:
+            out += head(major, len(items))
+        for key, item in pairs:
+            try:
+                if has_keys:
+                    if type(key) is str and (known := _keys.get(key)):
+                        out += known
+                    else:
+                        self._key(key, inner, start, len(items))
+                kind = type(item)
+                if kind is str:
+                    if len(item) < TINY and item.isascii():
+                        out.append(TEXT | len(item))
+                        out += item.encode()
+                    else:
+                        self._text(item)
+                elif kind is int:
+                    if 0 <= item < TINY:
+                        out.append(item)
+                    elif 0xFF < item <= 0xFFFF:
+                        out += with_uint16(UNSIGNED | 25, item)
+                    else:
+                        self._int(item)
+                elif kind is float:
+                    out += with_float(FLOAT, item)
+                elif kind is bool:
+                    out.append(TRUE if item else FALSE)
+                elif item is None:
+                    out.append(NULL)
+                elif kind in _CONTAINERS:
+                    self._container(item, inner)
+                else:
+                    self.write(item, inner)
+            except Unsendable as error:
+                error.path.append(tags.step(key))
+                raise
+        if len(out) - start > _WORTH_COPYING:
+            self._remember(container, depth, start, rows)
+
+    def _descend(self, depth: int) -> int:
+        if depth >= self.rules.max_nesting:
+            raise too_deep(self.rules.limits)
+        if depth >= self.deepest:
+            self.deepest = depth + 1
+        return depth + 1
+
+    def _key(self, key: Any, depth: int, start: int, count: int) -> None:
+        """Write a key of the dict of `count` items that begins at `start`."""
+        out = self.out
+        if type(key) is str and len(key) < _LONGEST_KEPT_KEY and key.isascii():
+            if len(_keys) >= _MOST_KEPT_KEYS:
+                _keys.clear()
+            _keys[key] = encoded = head(TEXT, len(key)) + key.encode()
+            out += encoded
+            return
+        if type(key) not in _SCALARS and out[start] < TAG:
+            # No map can hold this key. Only the head differs from the form that can.
+            map_head = slice(start, start + len(head(MAP, count)))
+            out[map_head] = head(TAG, tags.DICT) + head(ARRAY, 2 * count)
+            self._written = {}  # what it knew of has moved
+        self.write(key, depth)
+
+    def _remember(self, container: Any, depth: int, start: int, rows_before: int) -> None:
+        self._check_size()
+        if len(self.out) > LARGE and self._last_attached < start:
+            if not self._written:
+                self._written = {}
+            rows = self.packed_rows - rows_before
+            # The container is kept, so that no other object can get its id.
+            self._written[id(container)] = container, depth, start, len(self.out), rows
+
+    def _copy(self, container: Any, depth: int) -> bool:
+        _, written_depth, start, end, rows = self._written[id(container)]
+        if depth > written_depth:
+            return False
+        self._check_size(end - start)
+        self.out += self.out[start:end]
+        self.packed_rows += rows
+        return True
+
+    def _start_other(self, value: Any, depth: int) -> _Rest:
+        kind = type(value)
+        if kind is str:
+            self._text(value)
+        elif kind is int:
+            self._int(value)
+        elif kind is float:
+            self.out += with_float(FLOAT, value)
+        elif kind in _SCALARS:
+            self.out.append(NULL if value is None else TRUE if value else FALSE)
+        elif kind is bytes and len(value) < LONG_BYTES:
+            self._string(BYTES, value)
+        elif kind is bytes:
+            self.out += head(TAG, tags.BYTES) + head(UNSIGNED, self._buffer(memoryview(value)))
+        elif kind is bytearray:
+            size = self._buffer(BorrowedBytearray(value))
+            self.out += head(TAG, tags.BYTEARRAY) + head(UNSIGNED, size)
+        elif kind in standard.FIXED:
+            tag, take_apart, _ = standard.FIXED[kind]
+            return self._start_tag(tag, take_apart(value), value), depth
+        else:
+            return self._start_object(value, depth)
+        return (), depth
+
+    def _start_object(self, value: Any, depth: int) -> _Rest:
+        """Start a value of a type that a program may register."""
+        kind: Any = type(value)
+        if (entry := registry.find(kind)) is not None and entry.coder is not None:
+            return self._start_named(entry.name, _encode(entry.coder, [value])[0], depth)
+        if kind is Unregistered and type(value.name) is str:
+            return self._start_named(value.name, value.value, depth)
+        if kind in standard.DEFAULT:
+            tag, take_apart, _ = standard.DEFAULT[kind]
+            return self._start_tag(tag, take_apart(value), value), depth
+        if (library := _library_of(value if kind is type else kind)) is not None:
+            if library.is_array(value):
+                return self._start_array(*library.take_apart(value, self._check_data_size))
+            if (tagged := library.take_apart_other(value)) is not None:
+                return self._start_tag(tagged[0], tagged[1], value), depth
+        if (entry := self.rules.admitted.find(kind)) is not None and entry.coder is not None:
+            return self._start_named(entry.name, _encode(entry.coder, [value])[0], depth)
+        if isinstance(value, BaseException) and (self.lenient or exceptions.is_known(kind)):
+            self.out += head(TAG, tags.EXCEPTION)
+            return [exceptions.take_apart(value)], depth
+        if isinstance(value, self.stream_types):
+            self._stream(value)
+            return (), depth
+        cure = self.rules.admitted.why_not(kind) or _cure(value)
+        raise Unsendable(f"a value of type {type_name(kind)}", cure)
+
+    def _start_tag(self, tag: int, parts: list[Any], value: Any) -> list[Any]:
+        if tag in tags.FEATURE_OF and tag not in self.rules.readable:
+            raise too_new(f"a value of type {type_name(type(value))}")
+        if tag == tags.RANGE and value[self.rules.most_cbor :]:
+            problem = f"a range of more than {self.rules.most_cbor} items, which no list may have"
+            raise Unsendable(problem, "send a slice, or its bounds")
+        self._open(tag, len(parts))
+        return parts
+
+    def _start_named(self, name: str, parts: Any, depth: int) -> _Rest:
+        self._open(tags.REGISTERED, 2)
+        self._text(name)
+        # A dict or list of fields is the object's own level, not a further one.
+        return [parts], depth if type(parts) in (dict, list) else self._descend(depth)
+
+    def _start_array(
+        self, tag: int, dtype: Any, item_size: int, shape: tuple[int, ...], data: Any, *flags: bool
+    ) -> _Rest:
+        size = self._buffer(data)
+        if type(dtype) is str:
+            self.out += _array_cbor(tag, dtype, item_size, shape, size, *flags)
+            return (), 0
+        self._open(tag, 4)
+        # The levels of a structured dtype's description are not the value's.
+        return [dtype, item_size, [*shape], size], -4
+
+    def _stream(self, stream: Any) -> None:
+        streams = self.streams = self.streams or []
+        if len(streams) == MAX_STREAM_ARGUMENTS:
+            raise Unsendable(f"more than {MAX_STREAM_ARGUMENTS} streams", "merge some")
+        if any(stream is other for other in streams):
+            raise Unsendable("the same stream twice", "pass it once")
+        self.out += head(TAG, tags.STREAM) + head(UNSIGNED, len(streams))
+        streams.append(stream)
+        self._last_attached = len(self.out)
+
+    def _pack(self, items: list[Any], depth: int) -> bool:
+        """Write items that lie at `depth` in a packed form, if one fits them."""
+        self._check_size(len(items))
+        if not (packed := self.rules.packed):
+            return False
+        kind = packing.kind_of_all(items)
+        self.tried_packing = True
+        if kind is int or kind is float:
+            pack = packing.pack_ints if kind is int else packing.pack_floats
+            if tags.NUMBERS not in packed or (numbers := pack(items)) is None:
+                return False
+            self._open(tags.NUMBERS, 2)
+            self._text(numbers[0])
+            self._string(BYTES, numbers[1])
+            return True
+        if kind is str:
+            room = self.rules.most_cbor - len(self.out)
+            if tags.TEXTS not in packed or (joined := packing.pack_texts(items, room)) is None:
+                return False
+            self._open(tags.TEXTS, 1)
+            self._text(joined)
+            return True
+        if kind is None or kind in _SCALARS:
+            return False
+        # Packing would take a row apart as often as it occurs. Item by item, it is copied.
+        if len(items) > _MANY_ROWS and 2 * len(set(map(id, items))) < len(items):
+            return False
+        if kind is list or kind is tuple:
+            if tags.ROWS not in packed or (rows := packing.pack_rows(items)) is None:
+                return False
+            self._open(tags.ROWS, 3)
+            self.out.append(TRUE if kind is tuple else FALSE)
+            for part in rows:
+                self.write(part, depth)
+        elif kind is dict:
+            if tags.TABLE not in packed or (table := packing.pack_table(items)) is None:
+                return False
+            self._open(tags.TABLE, 1 + len(table[1]))
+            for part in (table[0], *table[1]):
+                self.write(part, depth)
+        else:
+            entry = registry.find(kind) or self.rules.admitted.find(kind)
+            if tags.RECORDS not in packed or not (entry and entry.coder) or _is_fixed(kind):
+                return False
+            parts = _encode(entry.coder, items)
+            self._open(tags.RECORDS, 2)
+            self._text(entry.name)
+            # As in `_start_named`, a dict or list of fields is no further level.
+            self.write(parts, depth - 1 if packing.kind_of_all(parts) in (dict, list) else depth)
+        self.packed_rows += len(items)
+        return True
+
+    def _text(self, text: str) -> None:
+        if len(text) > LARGE:
+            self._check_size(len(text))
+        try:
+            self._string(TEXT, text.encode())
+        except UnicodeEncodeError:
+            self.out += head(TAG, tags.SURROGATE_STR)
+            self._string(BYTES, text.encode("utf-8", "surrogatepass"))
+
+    def _int(self, number: int) -> None:
+        magnitude = ~number if number < 0 else number
+        if magnitude < 1 << 64:
+            self.out += head(NEGATIVE if number < 0 else UNSIGNED, magnitude)
+        else:
+            self.out += head(TAG, tags.NEGATIVE_BIGNUM if number < 0 else tags.POSITIVE_BIGNUM)
+            self._string(BYTES, magnitude.to_bytes((magnitude.bit_length() + 7) // 8))
+
+    def _string(self, major: int, raw: bytes) -> None:
+        if len(self.out) + len(raw) > self.rules.most_cbor:
+            self._check_size(len(raw))
+        self.out += head(major, len(raw))
+        self.out += raw
+
+    def _open(self, tag: int, parts: int) -> None:
+        self.out += with_uint16(TAG | 25, tag) + head(ARRAY, parts)
+        if tag in tags.FEATURE_OF and tag not in self.features:
+            self.features |= {tag}
+
+    def _check_size(self, more: int = 0) -> None:
+        if len(self.out) + more > self.rules.most_cbor:
+            raise too_large(len(self.out) + more, self.data_size, self.rules.limits)
+
+    def _check_data_size(self, more: int) -> None:
+        if len(self.out) + self.data_size + more > self.rules.limits.max_message_size:
+            raise too_large(len(self.out), self.data_size + more, self.rules.limits)
+
+    def _buffer(self, piece: bytes | memoryview | Borrowed) -> int:
+        """Add a buffer to the data. Those that are copies already are gathered into one piece."""
+        if not (size := len(piece)):
+            return 0
+        padding = -self.data_size % tags.ALIGNMENT
+        self._check_data_size(padding + size)
+        self.data_size += padding + size
+        self._last_attached = len(self.out)
+        pieces = self.pieces = self.pieces or []
+        if not padding and not isinstance(piece, bytes):
+            pieces.append(piece)
+            return size
+        if not pieces or not isinstance(gathered := pieces[-1], bytearray):
+            pieces.append(gathered := bytearray())
+        gathered += bytes(padding)
+        if isinstance(piece, bytes):
+            gathered += piece
+        else:
+            pieces.append(piece)
+        return size
+
+
+@functools.lru_cache(maxsize=256)
+def _library_of(kind: Any) -> Any:
+    """The module of ours that knows a class of numpy's or torch's."""
+    library = str(kind.__module__).partition(".")[0]
+    if library == "torch":
+        from . import tensors
+
+        return tensors
+    if library == "numpy":
+        from . import arrays
+
+        return arrays
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _array_cbor(
+    tag: int, dtype: str, item_size: int, shape: tuple[int, ...], size: int, *flags: bool
+) -> bytes:
+    """The same few shapes are sent over and over."""
+    name = dtype.encode()
+    return b"".join(
+        [
+            head(TAG, tag) + head(ARRAY, 4 + len(flags)),
+            head(TEXT, len(name)) + name,
+            head(UNSIGNED, item_size),
+            head(ARRAY, len(shape)),
+            *[head(UNSIGNED, count) for count in (*shape, size)],
+            bytes(TRUE if flag else FALSE for flag in flags),
+        ]
+    )
+
+
+def _is_fixed(kind: type) -> bool:
+    """Whether a type keeps its own form even if a program registers it."""
+    return kind in standard.FIXED or kind in (bytes, bytearray, set, frozenset)
+
+
+def _encode(coder: Coder, values: list[Any]) -> list[Any]:
+    try:
+        # Not map(), which would take a StopIteration for the end of the values.
+        return [coder.encode(value) for value in values]
+    except Exception as error:
+        problem = f"a {type_name(type(values[0]))} whose encode raised {error!r}"
+        raise Unsendable(problem, "fix the value or its registration") from error
+
+
+def _cure(value: Any) -> str:
+    if hasattr(value, "__await__"):
+        return "await it, and send its result"
+    if isinstance(value, Generator) or hasattr(value, "__aiter__"):
+        return "make a list of it; a method streams by using `yield` itself"
+    for base in type(value).__mro__[1:]:
+        if base in registry.by_type:
+            return (
+                f"trpc.register it too, or register its base {type_name(base)} with "
+                "subclasses=True, encode= and decode="
+            )
+    if callable(value):
+        return "send data instead: code never crosses the wire"
+    if isinstance(value, memoryview):
+        return "send bytes() of it"
+    if registry.needs_no_coder(type(value)):
+        return (
+            "name it in an endpoint's annotations and give `connect` the service's class, "
+            "or admit it with trpc.register on both sides"
+        )
+    for base in (int, float, str, bytes, list, tuple, dict, set):
+        if isinstance(value, base):
+            return f"convert it with {base.__name__}(), or admit it with trpc.register"
+    return "admit it with trpc.register on both sides"
+
+
+def too_new(what: str) -> Unsendable:
+    return Unsendable(f"{what}, since the peer is older and cannot read it", "upgrade its trpc")
+
+
+def too_deep(limits: Limits) -> Unsendable:
+    problem = f"a value past the nesting limit (max_nesting={limits.max_nesting})"
+    return Unsendable(problem, "flatten it, and check that it does not contain itself")
+
+
+def too_large(cbor_size: int, data_size: int, limits: Limits) -> Unsendable:
+    if (size := cbor_size + data_size) > limits.max_message_size:
+        problem = f"{size} bytes or more, past max_message_size={limits.max_message_size}"
+        return Unsendable(problem, "stream it in parts, or raise the limit", located=False)
+    problem = f"more than the {MAX_CBOR_SIZE >> 20} MiB of max_message_size that may be CBOR"
+    return Unsendable(problem, "stream it in parts, or use arrays or bytes", located=False)
+
+
+def check_size(cbor_size: int, data_size: int, limits: Limits) -> None:
+    if cbor_size > MAX_CBOR_SIZE or cbor_size + data_size > limits.max_message_size:
+        raise too_large(cbor_size, data_size, limits)
