@@ -51,7 +51,7 @@ def demo(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """trpc beside grpc.aio, zerorpc, Pyro5, RPyC, Ray and a bare socket."""
+    """trpc beside grpc.aio, zerorpc, Pyro5, RPyC, Ray, Monarch, xoscar, a pipe and a socket."""
     install(session, "-r", "benchmarks/requirements.txt")
     run_module(session, "benchmarks.rpc")
 

@@ -7,7 +7,19 @@ LIFE_CYCLE = ("connect", "idle")
 FAIRNESS = ("beside-stream", "beside-transfer")
 # These report memory, so each run needs processes that have no freed memory to reuse.
 GROWTH = ("payloads", "scale-calls", "scale-streams", "scale-clients")
-WORKLOADS = (*COMMON, "def-handler", *LIFE_CYCLE, *FAIRNESS, *GROWTH, "idle-clients")
+# What workers really send, each with its heading. `real_loads.py` makes them.
+LOADS = {
+    "small-dict": "small dict",
+    "ints": "4,096 ints",
+    "dataclasses": "64 dataclasses",
+    "tensor": "tensor of 384",
+    "image": "array of 600 KB",
+    "many-arrays": "300 arrays of 16 KB",
+    "large-array": "array of 16 MB",
+}
+REAL_LOADS = tuple(f"load-{name}" for name in LOADS)
+VALUES = (*REAL_LOADS, "dicts", "sizes")
+WORKLOADS = (*COMMON, *VALUES, "def-handler", *LIFE_CYCLE, *FAIRNESS, *GROWTH, "idle-clients")
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 PAYLOADS = {
@@ -18,6 +30,12 @@ PAYLOADS = {
     "64 MiB": 64 * MIB,
     "1 GiB": GIB,
 }
+SIZES = {
+    **{f"{2**n} KiB": 2**n * KIB for n in range(10)},
+    **{f"{2**n} MiB": 2**n * MIB for n in range(10)},
+    "1 GiB": GIB,
+}
+MANY_DICTS = 300_000
 # A connection admits 4,096 calls at once.
 SCALES = {"calls": (400, 4000), "streams": (400, 4000), "clients": (100, 1000)}
 IDLE_CLIENTS = 1000
@@ -70,8 +88,8 @@ def _trpc_blocking(scheme: str) -> Subject:
 SUBJECTS = {
     subject.name: subject
     for subject in (
-        _trpc("unix", "trio", *LIFE_CYCLE, *FAIRNESS),
-        _trpc("unix", "asyncio", *LIFE_CYCLE, *FAIRNESS, *GROWTH, "idle-clients"),
+        _trpc("unix", "trio", *VALUES, *LIFE_CYCLE, *FAIRNESS),
+        _trpc("unix", "asyncio", *VALUES, *LIFE_CYCLE, *FAIRNESS, *GROWTH, "idle-clients"),
         _trpc("unix", "uvloop"),
         _trpc_blocking("unix"),
         _trpc("ipc", "trio", *LIFE_CYCLE),
@@ -88,14 +106,33 @@ SUBJECTS = {
         Subject(
             "ray",
             "ray",
+            (*COMMON, *REAL_LOADS),
             packages=("ray",),
             has_server=False,
             needs_own_network=True,
             environment=RAY_ENVIRONMENT,
         ),
+        Subject(
+            "monarch",
+            "monarch",
+            REAL_LOADS,
+            packages=("torchmonarch",),
+            has_server=False,
+            needs_own_network=True,
+        ),
+        Subject(
+            "xoscar",
+            "xoscar",
+            REAL_LOADS,
+            packages=("xoscar", "uvloop"),
+            loop="uvloop",
+            needs_own_network=True,
+        ),
+        Subject("pipe", "pipe", REAL_LOADS, has_server=False, needs_own_network=True),
         Subject("socket", "bare_socket"),
         Subject("memcpy", "memcpy", ("array",), has_server=False),
     )
 }
-# The bare socket and memcpy are yardsticks, not libraries.
+# The pipe, the bare socket and memcpy are yardsticks, not libraries.
 PEERS = ("grpc.aio", "zerorpc", "pyro5", "rpyc", "ray")
+ACTOR_PEERS = ("ray", "monarch", "xoscar")

@@ -11,10 +11,10 @@ from typing import Any
 
 import anyio
 
-from . import control, load_workloads, speed_workloads
+from . import control, load_workloads, speed_workloads, value_workloads
 from .catalog import SUBJECTS, Subject
 
-WORKLOADS = speed_workloads.BY_NAME | load_workloads.BY_NAME
+WORKLOADS = speed_workloads.BY_NAME | load_workloads.BY_NAME | value_workloads.BY_NAME
 
 
 def run(subject: Subject, function: Callable[[], Coroutine[Any, Any, Any]]) -> Any:

@@ -34,7 +34,7 @@ class Client:
     Those of a blocking library never suspend, and run with no event loop.
     """
 
-    async def echo(self, value: Small) -> Small:
+    async def echo(self, value: Any) -> Any:
         raise NotImplementedError
 
     async def echo_in_thread(self, value: Small) -> Small:

@@ -16,8 +16,8 @@ from .catalog import GROWTH, Subject
 
 ANSWER_TIMEOUT = 60
 EXIT_TIMEOUT = 10
-# Ray listens on every interface, so it gets a network that has only loopback. The namespace of
-# process ids ends all of its daemons with the client.
+# Ray and its like may listen on every interface, so each gets a network that has only loopback. The
+# namespace of process ids ends all of their daemons with the client.
 OWN_NETWORK = (
     *("unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"),
     *("sh", "-c", 'ip link set lo up && exec "$@"', "sh"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from .catalog import IDLE_CLIENTS, PAYLOADS, SCALES, SUBJECTS
+from .catalog import IDLE_CLIENTS, LOADS, MANY_DICTS, PAYLOADS, SCALES, SIZES, SUBJECTS
 from .results import Results
 from .targets import verdicts
 
@@ -37,6 +37,11 @@ SPEED: list[Column] = [
 ]
 BY_SUBJECT: dict[str, list[Column]] = {
     "Speed": SPEED,
+    "What workers send, echoed": [(heading, heading, duration) for heading in LOADS.values()],
+    f"{MANY_DICTS:,} small dicts, one way": [
+        ("many dicts", "time", duration),
+        ("many dicts in cbor2", "cbor2 alone", duration),
+    ],
     "Small calls beside a load on the same connection": [
         ("beside stream p99", "flat-out stream: p99", duration),
         ("beside stream worst", "worst", duration),
@@ -83,6 +88,8 @@ def _blocks(results: Results) -> Iterator[str]:
     for title, columns in BY_SUBJECT.items():
         rows = [[s, *(cell(s, figure, form) for figure, _, form in columns)] for s in SUBJECTS]
         yield from _table(title, ["subject", *(heading for _, heading, _ in columns)], rows)
+    rows = [[size, *(cell(s, f"array of {size}", duration) for s in SUBJECTS)] for size in SIZES]
+    yield from _table("Arrays by size, echoed", ["size", *SUBJECTS], rows)
     for title, loads in BY_LOAD.items():
         rows = [
             [s, load, cell(s, f"{load} time", duration), cell(s, f"{load} memory", mebibytes)]

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
-from .catalog import IDLE_CLIENTS, PAYLOADS, PEERS, SCALES, SUBJECTS
+from .catalog import ACTOR_PEERS, IDLE_CLIENTS, LOADS, PAYLOADS, PEERS, SCALES, SIZES, SUBJECTS
 from .results import Results
 
 # "In proportion" allows this much more than exact proportion, and "nothing" this much noise.
@@ -41,9 +42,7 @@ class _Judge:
             yield Verdict(self._subject, measure, top / bottom, bound, at_least)
 
     def quicker(self, peer: str, times: float) -> Iterator[Verdict]:
-        theirs = self._results.median(peer, "round trip")
-        measure = f"round trip: {peer}'s / ours"
-        return self._verdict(measure, theirs, self._own("round trip"), times, at_least=True)
+        return self.sooner("round trip", (peer,), times)
 
     def more(self, figure: str, peers: tuple[str, ...], times: float) -> Iterator[Verdict]:
         rates = {peer: rate for peer in peers if (rate := self._results.median(peer, figure))}
@@ -53,6 +52,15 @@ class _Judge:
             if len(peers) > 1:
                 measure += f" (best of {len(rates)} of {len(peers)} peers)"
             yield from self._verdict(measure, self._own(figure), rates[best], times, at_least=True)
+
+    def sooner(self, figure: str, peers: tuple[str, ...], times: float) -> Iterator[Verdict]:
+        theirs = {peer: time for peer in peers if (time := self._results.median(peer, figure))}
+        if theirs:
+            best = min(theirs, key=theirs.__getitem__)
+            measure = f"{figure}: {best}'s / ours"
+            if len(peers) > 1:
+                measure += f" (best of {len(theirs)} of {len(peers)} peers)"
+            yield from self._verdict(measure, theirs[best], self._own(figure), times, at_least=True)
 
     def under(self, figure: str, limit: float, label: str) -> Iterator[Verdict]:
         return self._verdict(f"{figure} / {label}", self._own(figure), limit, 1, at_least=False)
@@ -89,6 +97,28 @@ def _speed(results: Results) -> Iterator[Verdict]:
         yield from judge.more("bytes/s", ("grpc.aio",), 1)
 
 
+def _values(judge: _Judge) -> Iterator[Verdict]:
+    for heading in LOADS.values():
+        yield from judge.sooner(heading, ACTOR_PEERS, 1.25)
+    for name in ("tensor", "image", "many-arrays", "large-array"):
+        yield from judge.sooner(LOADS[name], ("pipe",), 1)
+    for name in ("ints", "dataclasses"):
+        yield from judge.sooner(LOADS[name], ("pipe",), 0.5)
+    yield from judge.grows("many dicts: ours / cbor2's", "many dicts", "many dicts in cbor2", 3)
+    steps = [
+        verdict
+        for size, twice in pairwise(SIZES)
+        for verdict in judge.grows(
+            f"the worst step in size: {size} / {twice}",
+            f"array of {size}",
+            f"array of {twice}",
+            1.1,
+        )
+    ]
+    if steps:
+        yield max(steps, key=lambda verdict: verdict.ratio)
+
+
 def _cost(judge: _Judge) -> Iterator[Verdict]:
     yield from judge.under("first answer", 0.020, "20 ms")
     yield from judge.under("idle CPU", 0.001, "0.1% of a core")
@@ -104,6 +134,8 @@ def _cost(judge: _Judge) -> Iterator[Verdict]:
 
 def verdicts(results: Results) -> list[Verdict]:
     found = list(_speed(results))
+    for loop in ("trio", "asyncio"):
+        found += _values(_Judge(results, f"trpc-unix-{loop}"))
     for subject in results.samples:
         found += _cost(_Judge(results, subject))
     return sorted(found, key=lambda verdict: list(SUBJECTS).index(verdict.subject))

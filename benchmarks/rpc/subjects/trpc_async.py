@@ -12,6 +12,9 @@ import trpc
 from .. import control
 from ..catalog import Subject
 from ..client import Client, Small, echo_from_tasks, smalls
+from ..real_loads import Record
+
+trpc.register(Record)
 
 # It guards nothing but an echo on loopback.
 KEY = b"the benchmark's key, known to all"
@@ -24,6 +27,9 @@ class Service:
 
     async def echo(self, value: object) -> object:
         return value
+
+    async def last(self, items: list[object]) -> object:
+        return items[-1]
 
     def echo_in_thread(self, value: object) -> object:
         return value
