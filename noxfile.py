@@ -56,6 +56,13 @@ def bench(session: nox.Session) -> None:
     run_module(session, "benchmarks.rpc")
 
 
+@nox.session(name="bench-release")
+def bench_release(session: nox.Session) -> None:
+    """trpc beside its released version."""
+    install(session, "numpy")
+    run_module(session, "benchmarks.release")
+
+
 @nox.session(name="bench-engine")
 def bench_engine(session: nox.Session) -> None:
     """The torch engine beside transformers."""

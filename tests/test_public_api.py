@@ -24,7 +24,7 @@ PROTOCOL_METHODS = {
 }
 # Users are handed these and never make one, so their constructors may change.
 HANDED_OUT = {
-    *("UnsentBlockingCall", "CallContext", "Client", "ClientConnection", "Peer", "Request"),
+    *("BlockingCallBuilder", "CallContext", "Client", "ClientConnection", "Peer", "Request"),
     *("Batched", "Router", "Server", "Spawned", "Stream"),
 }
 

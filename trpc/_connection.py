@@ -1,66 +1,116 @@
-"""One connection, on either side: a link, the protocol's session over it, and its streams."""
+"""One connection, on either side: a link, the protocol's session over it, and two tasks.
+
+The reader gives each frame to the session, and each of the session's events to `on_event`. Any task
+sends by putting a message in the session's outbox, and then flushing in one of three ways:
+
+- `flush` writes to the socket at once.
+- `flush_soon` wakes the sender, so that all that is made in this turn of the loop shares a frame.
+- `flush_or_batch` does the first for a turn's first message, and the second for the rest.
+
+The sender also copies large payloads, a little in each turn, and takes over from a full socket.
+"""
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
 
 from ._codec import Decoder, Encoder, Received
 from ._errors import ProtocolError
 from ._failures import describe
 from ._limits import MIB
 from ._options import Settings
-from ._protocol import Code, Session
-from ._runtime import Runtime, Signal
+from ._protocol import Code, Session, events
+from ._runtime import Condition, Nursery, Runtime, Task, Waiter
+from ._stream import Inlet
 from ._transport import Link
 
 logger = logging.getLogger("trpc")
 
+S = TypeVar("S", bound=Session)
+
 # Up to this size, a value is copied in one go, and no other task can change it meanwhile. A
 # larger one would stall the loop, so it is read in slices while its sender waits.
 COPIED_AT_ONCE = 16 * MIB
+# With this many messages batched we flush, so that the peer can work on them while we make more.
 _CALLS_PER_FRAME = 16
 _COPY_SECONDS = 0.0005
 
 
-class Connection(ABC):
+class StreamSender(Protocol):
+    """What a connection knows of an `Outlet`."""
+
+    changed: Condition
+    is_item_being_read: bool
+
+    def close(self) -> None: ...
+
+
+class Connection(ABC, Generic[S]):
     """Its methods run on the loop, but for those that say otherwise."""
 
-    session: Session
     encoder: Encoder
     decoder: Decoder
+    nursery: Nursery
 
-    def __init__(self, runtime: Runtime, link: Link, settings: Settings) -> None:
+    def __init__(self, runtime: Runtime, link: Link, session: S, settings: Settings) -> None:
         self.runtime = runtime
         self.link = link
+        self.session = session
         self.is_closed = False
-        # What the sender of each outgoing stream waits for: credit, room, or the end.
-        self.senders: dict[int, Signal] = {}
+        self.close_reason: BaseException | None = None
+        self.changed = Condition()
+        self.outlets: dict[int, StreamSender] = {}
         self._settings = settings
+        self._sender: Waiter | None = None
         self._is_flush_due = False
 
     @abstractmethod
-    def on_closed(self, reason: BaseException | None) -> None: ...
+    def on_event(self, event: events.Event) -> Awaitable[None] | None:
+        """It may return something that the reader must await before it reads on."""
 
-    def start(self) -> None:
-        self.link.start(self._on_frame, self.close)
-        self.flush()
+    @abstractmethod
+    def malformed(self, error: ProtocolError) -> Exception:
+        """The error for whoever was to get a value that turned out to be junk."""
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """The connection's nursery. Leaving it closes the link, and cancels and joins its tasks."""
+        async with self.runtime.open_nursery() as self.nursery:
+            try:
+                if await self.link.open(self.nursery, self.flush_soon):
+                    self.nursery.start(self._read, "reader")
+                    self.nursery.start(self._send, "sender")
+                    self.flush()
+                else:
+                    self.close()
+                yield
+            except Exception as error:
+                self.runtime.on_crash(error)  # while the peer can still be told
+            finally:
+                self.close()
 
     def close(self, reason: BaseException | None = None) -> None:
         if not self.is_closed:
             self.is_closed = True
+            self.close_reason = reason
             self.link.close()
             self.session.close()
-            self.on_room()
-            self.on_closed(reason)
+            self.changed.notify()
+            self.on_closed()
+
+    def on_closed(self) -> None:
+        for outlet in list(self.outlets.values()):
+            outlet.close()
 
     def drop(self, error: Exception) -> None:
         """Hang up on a peer that cannot be trusted any further, and tell it why."""
-        if not self.is_closed:
-            message = f"the peer dropped the connection: {error}"
-            self.session.say_goodbye(describe(Code.PROTOCOL, message))
-            self.flush()
-            self.close(error)
+        message = f"the peer dropped the connection: {error}"
+        self.session.say_goodbye(describe(Code.PROTOCOL, message))
+        self.flush()
+        self.close(error)
 
     def flush(self, *, may_copy: bool = False) -> None:
         if self.is_closed:
@@ -69,35 +119,28 @@ class Connection(ABC):
         try:
             for frame, attachment in outbox.take(may_copy):
                 self.link.send(frame, attachment)
-        except Exception as error:
-            # Part of a message may be out, so nothing can follow. No caller may be left waiting.
+        except Exception as error:  # out of memory, say
+            # Part of a message may be out, so nothing can follow. Other connections go on.
             logger.exception("cannot send; closing the connection")
             self.runtime.post(self.close, error)
             return
+        while outbox.read_ids:
+            self.on_payload_read(outbox.read_ids.popleft())
         if outbox.copying:
             self.flush_soon()
 
     def flush_soon(self) -> None:
-        """Flush once the tasks that are ready have run, so that their messages share a frame."""
-        if not self._is_flush_due and not self.is_closed:
+        if not self._is_flush_due:
             self._is_flush_due = True
-            self.runtime.call_soon(self._take_turn)
+            if self._sender is not None:
+                self._sender.wake()
 
-    def _take_turn(self) -> None:
-        """Flush, and go on for a moment with the copy of a large payload."""
-        end = self.runtime.now() + _COPY_SECONDS
-        self.flush(may_copy=True)
-        while self.session.outbox.copying and not self.is_closed and self.runtime.now() < end:
-            self.flush(may_copy=True)
-        self._is_flush_due = False
-        if self.session.outbox.copying or self.session.outbox.messages:
-            self.flush_soon()
-
-    def flush_in_company(self) -> None:
-        """Others may be about to send. But the peer could be working on a long frame already."""
-        if len(self.session.outbox.messages) < _CALLS_PER_FRAME:
-            self.flush_soon()
-        else:
+    def flush_or_batch(self, are_more_likely: bool) -> None:
+        if not self._is_flush_due:
+            self.flush()
+            if are_more_likely:
+                self.flush_soon()
+        elif len(self.session.outbox.messages) >= _CALLS_PER_FRAME:
             self.flush()
 
     def decode(self, payload: bytes | Received) -> Any:
@@ -108,38 +151,64 @@ class Connection(ABC):
             self.runtime.run(self.drop, error)
             raise self.malformed(error) from None
 
-    @abstractmethod
-    def malformed(self, error: ProtocolError) -> Exception:
-        """The error for whoever was to get a value that turned out to be junk."""
-
-    def granter(self, id: int) -> Callable[[int, int], None]:
-        """A function, for any thread, that reports how much of a stream has been read."""
-
-        def grant(items: int, size: int) -> None:
-            self.session.grant(id, items, size)
-            self.flush()
-
-        return lambda items, size: self.runtime.run(grant, items, size)
+    def attach(self, inlet: Inlet, id: int, window: int | None = None) -> None:
+        limits = self.session.limits
+        items = min(limits.max_stream_items, window or limits.max_stream_items)
+        grant = partial(self.runtime.run, self._grant, id)
+        inlet.attach(self.decode, grant, items, limits.max_stream_bytes)
 
     def on_ready(self) -> None:
         self.encoder = Encoder(self.session.limits)
         self.decoder = Decoder(self.session.limits, self._settings.tensor_device)
 
     def on_credit(self, id: int) -> None:
-        if (sender := self.senders.get(id)) is not None:
-            sender.notify()
+        if (outlet := self.outlets.get(id)) is not None:
+            outlet.changed.notify()
 
     def on_room(self) -> None:
-        for sender in list(self.senders.values()):
-            sender.notify()
+        for outlet in self.outlets.values():
+            outlet.changed.notify()
 
-    def _on_frame(self, frame: bytes | memoryview, attachment: memoryview | None) -> None:
-        try:
-            self.session.receive(frame, attachment)
-        except ProtocolError as error:
-            self.drop(error)
-        except Exception as error:  # out of memory, say: this peer fails, and the others go on
-            logger.exception("cannot take a frame; closing the connection")
-            self.drop(error)
-        if not self.session.outbox.is_idle():
-            self.flush()
+    def on_payload_read(self, id: int) -> None:
+        """The last of a large payload has been read from its sender's memory."""
+        if (outlet := self.outlets.get(id)) is not None and not self.session.outbox.holds(id):
+            outlet.is_item_being_read = False
+            outlet.changed.notify()
+
+    def _grant(self, id: int, items: int, size: int) -> None:
+        self.session.grant(id, items, size)
+        self.flush()
+
+    async def _read(self, task: Task) -> None:
+        link, session = self.link, self.session
+        while not self.is_closed:
+            try:
+                arrivals = await link.receive()
+            except (OSError, ProtocolError) as error:
+                self.close(error.with_traceback(None))
+                return
+            try:
+                while arrivals:
+                    session.receive(*arrivals.pop(0))
+                    while (event := session.next_event()) is not None:
+                        if (pause := self.on_event(event)) is not None:
+                            await pause
+            except (ProtocolError, MemoryError) as error:  # this peer fails, and the others go on
+                self.drop(error)
+            if not self._is_flush_due and not session.outbox.is_idle():
+                self.flush()
+
+    async def _send(self, task: Task) -> None:
+        outbox = self.session.outbox
+        while not self.is_closed:
+            if self._is_flush_due:
+                await self.runtime.checkpoint()
+            else:
+                self._sender = self.runtime.waiter()
+                await self._sender.wait()
+            end_of_turn = self.runtime.now() + _COPY_SECONDS
+            self.flush(may_copy=True)
+            while outbox.copying and not self.is_closed and self.runtime.now() < end_of_turn:
+                self.flush(may_copy=True)
+            self._is_flush_due = outbox.copying or bool(outbox.messages)
+            await self.link.drain()

@@ -93,5 +93,16 @@ def overloaded(message: str) -> RPCOverloaded:
     return error
 
 
+def invites_retry(error: BaseException) -> bool:
+    """Whether it says that the call never ran."""
+    is_interruption = isinstance(error, RPCCancelled | RPCConnectionLost)
+    return isinstance(error, RPCOverloaded) or (is_interruption and not error.may_have_run)  # type: ignore[attr-defined]
+
+
+def failed_after_items(method: str, error: BaseException) -> RPCStreamingError:
+    """In place of an error that invites a retry, which would repeat the items."""
+    return RPCStreamingError(f"{method!r} raised {summarize(error)} after its first item", error)
+
+
 def timed_out(method: str, seconds: float) -> RPCTimeout:
     return RPCTimeout(f"the call of {method!r} timed out after {max(seconds, 0):.3g} s")

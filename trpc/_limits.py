@@ -1,7 +1,7 @@
 """The limits that two peers agree on, and the sizes that the wire format fixes."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Self
 
 KIB = 1 << 10
@@ -44,9 +44,14 @@ class Limits:
             check_count(name, getattr(self, name))
         check_count("max_nesting", self.max_nesting, _HIGHEST_NESTING)
 
+    def by_name(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in self.__slots__}
+
     def agree(self, theirs: Mapping[Any, Any]) -> Self:
         """The lower of each pair. Names that only one side knows are no disagreement."""
-        agreed = asdict(self)
+        agreed = self.by_name()
+        if agreed == theirs:
+            return self
         for name, ours in agreed.items():
             check_count(name, offered := theirs.get(name, ours))
             agreed[name] = min(ours, offered)

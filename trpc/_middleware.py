@@ -1,8 +1,10 @@
 """Middleware: async functions around each call and stream, on either side."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any, Literal
+
+from ._runtime import interruptible
 
 
 class Request:
@@ -44,9 +46,9 @@ class Request:
         """Pass each item of the stream through `function`: after those of inner middleware."""
         self._item_hooks.insert(0, function)
 
-    def _item_transform(self) -> Callable[[Any], Any]:
+    def _item_transform(self) -> Callable[[Any], Any] | None:
         """The hooks as they are now. A thread may still need them when the middleware has gone."""
-        return partial(reduce, lambda item, hook: hook(item), tuple(self._item_hooks))
+        return partial(_apply_hooks, tuple(self._item_hooks)) if self._item_hooks else None
 
     def __repr__(self) -> str:
         return f"<trpc.Request {self._method!r} on the {self._side}>"
@@ -55,6 +57,14 @@ class Request:
 Middleware = Callable[[Request, Callable[[], Awaitable[Any]]], Awaitable[Any]]
 
 
+@interruptible
+def _apply_hooks(hooks: Sequence[Callable[[Any], Any]], item: Any) -> Any:
+    for hook in hooks:
+        item = hook(item)
+    return item
+
+
+@interruptible
 async def run_chain(
     chain: Sequence[Middleware], request: Request, innermost: Callable[[], Awaitable[Any]]
 ) -> Any:

@@ -31,14 +31,19 @@ class ServerOptions(_SharedOptions, total=False):
     thread_timeout: float
     allow_remote_shutdown: bool
     insecure: bool
+    cancel_again_after: float | None
 
 
 class ServeOptions(ServerOptions, total=False):
     num_workers: int  # RPCServer takes it by position
 
 
-class ConnectOptions(_SharedOptions, total=False):
+class ClientOptions(_SharedOptions, total=False):
     connect_timeout: float
+
+
+class ConnectOptions(ClientOptions, total=False):
+    timeout: float | None  # RPCClient takes it by position
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,21 +96,27 @@ class ServerSettings(Settings):
     thread_timeout: float = 5.0
     allow_remote_shutdown: bool = False
     insecure: bool = False
+    cancel_again_after: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("num_workers", self.num_workers)
         check_count("max_stream_threads", self.max_stream_threads)
         check_seconds("thread_timeout", self.thread_timeout)
+        if self.cancel_again_after is not None:
+            check_seconds("cancel_again_after", self.cancel_again_after)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClientSettings(Settings):
     connect_timeout: float = 30.0
+    timeout: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_seconds("connect_timeout", self.connect_timeout)
+        if self.timeout is not None:
+            check_seconds("timeout", self.timeout)
 
 
 def check_names(options: Mapping[str, Any], known: set[str]) -> None:

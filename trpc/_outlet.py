@@ -1,111 +1,144 @@
-"""The sending end of a stream. It works alike in a task and in a thread."""
+"""The sending end of a stream, which reads a generator while the stream has credit."""
 
+import math
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
 from typing import Any
 
 from ._codec import Parcel
 from ._connection import COPIED_AT_ONCE, Connection
 from ._protocol import Window
-from ._runtime import BLOCKING, Pacer, Scheduler, Signal
-from ._stream import Stream
-
-
-async def _from_plain(source: Iterable[Any]) -> AsyncGenerator[Any, None]:
-    iterator = iter(source)
-    try:
-        for item in iterator:
-            yield item
-    finally:
-        if close := getattr(iterator, "close", None):
-            close()
+from ._runtime import Condition, Runtime, interruptible, protected, run_on_loop
+from ._stream import Pacer, Stream
 
 
 class Outlet:
-    def __init__(self, connection: Connection, id: int, subject: str) -> None:
+    """Its pump runs in a task or in a thread. Off the connection's loop, it posts its items."""
+
+    def __init__(self, connection: Connection[Any], id: int, subject: str) -> None:
+        self.changed = Condition()
+        self.is_open = True
+        self.is_item_being_read = False
         self._connection = connection
         self._id = id
         self._subject = subject
-        self._window = connection.session.outgoing.get(id) or Window()
-        self._changed = connection.senders[id] = Signal()
+        self._window: Window = connection.session.outgoing.get(id) or Window()
         self._last_size = 0  # the first item waits for no room, or later calls would start first
-        self._unread_parcels = 0
-        self._is_open = True
+        self._posted: deque[bytes | Parcel] = deque()  # within the window
+        self._is_post_due = False
+        connection.outlets[id] = self
+
+    @property
+    def has_sent(self) -> bool:
+        return self._window.items_spent > 0
 
     def close(self) -> None:
         """On the loop. The pump stops before its next item."""
-        self._is_open = False
-        self._connection.senders.pop(self._id, None)
-        self._changed.notify()
+        self.is_open = False
+        self._connection.outlets.pop(self._id, None)
+        self.changed.notify()
 
+    @interruptible
     async def pump(
-        self, source: Any, scheduler: Scheduler, transform: Callable[[Any], Any] | None = None
+        self,
+        source: AsyncIterable[Any],
+        runtime: Runtime,
+        transform: Callable[[Any], Any] | None = None,
     ) -> bool:
         """Send what `source` yields, and close it here. Returns whether it came to its end."""
-        is_plain = scheduler is BLOCKING and not isinstance(source, AsyncIterable)
-        iterator = _from_plain(source) if is_plain else aiter(source)
-        pacer = Pacer(scheduler)
+        connection, iterator, pacer = self._connection, aiter(source), Pacer(runtime)
+        send = self._send if runtime is connection.runtime else self._post
         try:
             while True:
                 if not self._may_go_on():
-                    await self._changed.wait_for(self._may_go_on, scheduler)
-                if not self._is_open:
+                    await self.changed.wait_for(self._may_go_on, runtime)
+                if not self.is_open:
                     return False
                 try:
                     item = await anext(iterator)
                 except StopAsyncIteration:
                     return True
-                if not self._is_open:  # a thread cannot be interrupted in its generator
-                    return False
-                self._send(item if transform is None else transform(item), scheduler)
+                send(item if transform is None else transform(item))
                 del item
                 if pacer.is_due():
-                    await self._give_way(scheduler)
+                    await runtime.checkpoint()
+                    # Not left to the sender: the generator may block the loop before that runs.
+                    self._flush()
                     pacer.restart()
         finally:
-            if self._unread_parcels:  # the generator's cleanup may change what it last yielded
-                self._connection.runtime.run(self._connection.session.stop_sending, self._id)
+            if self.is_item_being_read:  # the generator's cleanup may change what it last yielded
+                self._withdraw()
             if isinstance(iterator, AsyncGenerator):
                 await iterator.aclose()
             elif isinstance(iterator, Stream):
                 iterator.close()
 
+    def pump_in_thread(
+        self, source: Iterable[Any], transform: Callable[[Any], Any] | None = None
+    ) -> bool:
+        """The same, for a plain generator."""
+        runtime, iterator = self._connection.runtime, iter(source)
+        pacer = Pacer(runtime)
+        try:
+            while self.changed.block_until(self._may_go_on) and self.is_open:
+                try:
+                    item = next(iterator)
+                except StopIteration:
+                    return True
+                self._post(item if transform is None else transform(item))
+                del item
+                if pacer.is_due():
+                    # A thread that ran on would keep the GIL from the loop that sends its items.
+                    run_on_loop(runtime, self._flush)
+                    pacer.restart()
+            return False
+        finally:
+            if close := getattr(iterator, "close", None):
+                close()
+
     def _may_go_on(self) -> bool:
-        return not self._is_open or (
+        return not self.is_open or (
             self._window.is_open()
-            and not self._unread_parcels
-            and (not self._last_size or self._connection.session.has_room(self._last_size))
+            and not self.is_item_being_read
+            and (not self._last_size or self._connection.session.has_room_for_item(self._last_size))
         )
 
-    def _send(self, item: Any, scheduler: Scheduler) -> None:
-        connection = self._connection
-        payload = connection.encoder.encode(item, self._subject)
+    def _encode(self, item: Any, most_to_copy: float) -> bytes | Parcel:
+        payload = self._connection.encoder.encode(item, self._subject)
         self._last_size = size = len(payload)
-        on_sent = None
         if isinstance(payload, Parcel):
-            if scheduler is BLOCKING or size <= COPIED_AT_ONCE:
-                payload.snapshot(connection.link.share)
+            if size <= most_to_copy:
+                payload.snapshot(self._connection.link.share)
             else:
-                self._unread_parcels += 1
-                on_sent = self._on_parcel_read
+                self.is_item_being_read = True
         self._window.spend(size)
-        connection.runtime.run(self._put, payload, on_sent)
+        return payload
 
-    def _put(self, payload: bytes | Parcel, on_sent: Callable[[], None] | None) -> None:
-        self._connection.session.send_item(self._id, payload, on_sent)
+    @protected
+    def _send(self, item: Any) -> None:
+        if self.is_open:
+            self._connection.session.send_item(self._id, self._encode(item, COPIED_AT_ONCE))
+            self._connection.flush_soon()
+
+    @protected
+    def _post(self, item: Any) -> None:
+        if self.is_open:
+            self._posted.append(self._encode(item, math.inf))
+            if not self._is_post_due:
+                self._is_post_due = True
+                self._connection.runtime.post(self._send_posted)
+
+    def _send_posted(self) -> None:
+        self._is_post_due = False
+        for _ in range(len(self._posted)):
+            self._connection.session.send_item(self._id, self._posted.popleft())
         self._connection.flush_soon()
 
-    def _on_parcel_read(self) -> None:
-        self._unread_parcels -= 1
-        self._changed.notify()
+    @protected
+    def _flush(self) -> None:
+        self._connection.runtime.run(self._connection.flush)
 
-    async def _give_way(self, scheduler: Scheduler) -> None:
-        runtime = self._connection.runtime
-        if scheduler is runtime:
-            # Not left to the loop: the generator may block it before the flush has its turn.
-            await runtime.checkpoint()
-            self._connection.flush()
-        else:
-            # A thread that ran on would keep the GIL from the loop that must send its items.
-            caught_up = scheduler.waiter()
-            runtime.post(caught_up.wake)
-            await caught_up.wait()
+    @protected
+    def _withdraw(self) -> None:
+        self._connection.session.stop_sending(self._id)
+        self._connection.on_room()

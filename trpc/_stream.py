@@ -1,46 +1,71 @@
-"""The reading end of a stream."""
+"""The reading end of a stream, in either direction.
 
+The connection's reader puts items, still encoded, in an `Inlet`. That is a queue which any task or
+thread may take from, and which gives credit back each time that half a window has been taken.
+A `Stream` is the user's handle on an inlet.
+"""
+
+import math
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from threading import get_ident
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
-from ._errors import RPCEncodeError, RPCTimeout
+from ._errors import RPCTimeout
 from ._failures import timed_out
-from ._runtime import BLOCKING, Pacer, Runtime, Scheduler, Signal, run_blocking, visit_loop
+from ._runtime import Condition, Runtime, protected, runtime_for_task
 
 T_co = TypeVar("T_co", covariant=True)
 
+NO_ITEM: Any = object()
+_MOST_STEPS_IN_A_TURN = 128
+_LONGEST_TURN = 0.0005
 
-def _nothing() -> None:
-    pass
+
+class Pacer:
+    """Tells a loop that never has to wait when to let others run. Every step would be too often."""
+
+    __slots__ = ("_now", "_steps", "_until")
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._now = runtime.now
+        self._steps = 0
+        self._until = -math.inf
+
+    def is_due(self) -> bool:
+        self._steps += 1
+        return self._steps >= _MOST_STEPS_IN_A_TURN or self._now() >= self._until
+
+    def restart(self) -> None:
+        self._steps = 0
+        self._until = self._now() + _LONGEST_TURN
 
 
 class Inlet:
-    """Items that have arrived. The loop puts them in, and any task or thread takes them out.
-
-    They are decoded as they are read, so that a fast stream costs the loop little.
-    """
+    """Items are decoded as they are taken, so that a fast stream costs the loop little."""
 
     _decode: Callable[[Any], Any]
     _grant: Callable[[int, int], None]
 
-    def __init__(self, runtime: Runtime, method: str, timeout: float | None = None) -> None:
+    def __init__(self, runtime: Runtime, method: str, changed: Condition | None = None) -> None:
         self.runtime = runtime
         self.method = method
-        self.items: deque[Any] = deque()
+        self.changed = changed or Condition()
         self.is_sent = False
         self.has_ended = False
         self.error: BaseException | None = None
-        self.changed = Signal()
-        # Called on the loop if the reader leaves before the end.
-        self.on_abandon: Callable[[], None] = _nothing
-        self._timeout = timeout
-        self._pacer = Pacer(runtime)
+        self.items_put = 0
+        #: What each item passes through once it is decoded.
+        self.transform: Callable[[Any], Any] | None = None
+        #: Called on the loop if the reader leaves before the end.
+        self.on_abandon: Callable[[], None] | None = None
+        #: A weak reference to the stream, whose callback runs if that is dropped before the end.
+        self.guard: object = None
+        self._payloads: deque[Any] = deque()
         self._items_read = self._bytes_read = 0
-        self._items_step = self._bytes_step = 0
-        self._items_due = self._bytes_due = 0
 
     def attach(
         self,
@@ -49,99 +74,109 @@ class Inlet:
         window_items: int,
         window_bytes: int,
     ) -> None:
-        """`grant` hears the totals read, each time that half a window has been."""
+        """`grant` is given the totals of items and bytes that the sender may reach."""
         self._decode = decode
         self._grant = grant
-        self._items_due = self._items_step = -(-window_items // 2)
-        self._bytes_due = self._bytes_step = -(-window_bytes // 2)
+        self._window = window_items, window_bytes
+        self._items_due, self._bytes_due = -(-window_items // 2), -(-window_bytes // 2)
+
+    def ask_for_items(self) -> None:
+        items, size = self._window
+        self._items_due = self._items_read + -(-items // 2)
+        self._bytes_due = self._bytes_read + -(-size // 2)
+        self._grant(self._items_read + items, self._bytes_read + size)
 
     def mark_sent(self) -> None:
         self.is_sent = True
         self.changed.notify()
 
-    def put(self, payload: Any) -> None:
+    def put(self, payloads: list[Any]) -> None:
         if not self.has_ended:
-            self.items.append(payload)
-            if self.changed.waiters:
-                self.changed.notify()
+            self.items_put += len(payloads)
+            self._payloads.extend(payloads)
+            self.changed.notify()
 
     def end(self, error: BaseException | None = None) -> None:
+        """The reader gets what has arrived, and then this."""
         if not self.has_ended:
             self.error = error
             self.has_ended = True
-            self.on_abandon = _nothing
+            self.on_abandon = self.guard = None
             self.changed.notify()
 
+    @protected
     def close(self, error: BaseException | None = None) -> None:
-        """From any thread."""
+        """Drop what is unread, and stop the sender. For any thread."""
         self.error = error
         self.has_ended = True
-        self.items.clear()
+        self._payloads.clear()
+        self.items_put = 0
         self.changed.notify()
         self.runtime.run(self._stop_sender)
 
-    async def wait_sent(self, scheduler: Scheduler) -> None:
-        await self._wait(lambda: self.is_sent or self.has_ended, scheduler)
-        if self.error is not None and not self.is_sent:
-            await self._raise_end(scheduler)
+    def has_item(self) -> bool:
+        return bool(self._payloads)
 
-    async def get(self, scheduler: Scheduler) -> Any:
-        if self.items:
-            if self._pacer.is_due():
-                await scheduler.checkpoint()
-                self._pacer.restart()
-            elif scheduler.notice_cancellation is not None:
-                await scheduler.notice_cancellation()
-        while True:
-            has_ended = self.has_ended  # first: another thread may add the last item and end
-            try:
-                payload = self.items.popleft()
-                break
-            except IndexError:
-                pass
-            if has_ended:
-                await self._raise_end(scheduler)
-            await self._wait(self._has_news, scheduler)
-            self._pacer.restart()
+    def is_readable(self) -> bool:
+        return self.has_item() or self.has_ended
+
+    def is_used_up(self) -> bool:
+        return self.has_ended and self._items_read >= self.items_put
+
+    def take(self) -> Any:
+        """The next item, or NO_ITEM."""
+        try:
+            payload = self._payloads.popleft()
+        except IndexError:
+            return NO_ITEM
+        try:
+            item = self._decode(payload)
+            if self.transform is not None:
+                item = self.transform(item)
+        except Exception as error:
+            self.close(error)  # to go on would leave a hole in the stream
+            return NO_ITEM
         self._items_read += 1
         self._bytes_read += len(payload)
-        if self._items_read >= self._items_due or self._bytes_read >= self._bytes_due:
-            self._items_due = self._items_read + self._items_step
-            self._bytes_due = self._bytes_read + self._bytes_step
-            self._grant(self._items_read, self._bytes_read)
-        try:
-            return self._decode(payload)
-        except (RPCEncodeError, ConnectionError) as error:
-            self.close(error)  # to go on would leave a hole in the stream
-            raise
-
-    async def _raise_end(self, scheduler: Scheduler) -> NoReturn:
-        await scheduler.checkpoint()
-        if isinstance(self.error, RPCTimeout):
-            await scheduler.yield_to_deadline()
-        raise StopAsyncIteration if self.error is None else self.error
-
-    def _has_news(self) -> bool:
-        return bool(self.items) or self.has_ended
-
-    async def _wait(self, condition: Callable[[], bool], scheduler: Scheduler) -> None:
-        if not await self.changed.wait_for(condition, scheduler, self._timeout):
-            assert self._timeout is not None
-            self.close(timed_out(self.method, self._timeout))
+        if self.has_ended:
+            self.changed.notify()
+        elif self._items_read >= self._items_due or self._bytes_read >= self._bytes_due:
+            self.ask_for_items()
+        return item
 
     def _stop_sender(self) -> None:
-        on_abandon, self.on_abandon = self.on_abandon, _nothing
-        on_abandon()
+        on_abandon, self.on_abandon, self.guard = self.on_abandon, None, None
+        if on_abandon is not None:
+            on_abandon()
 
 
-def scheduler_for_task(runtime: Runtime) -> Runtime:
-    return runtime if get_ident() == runtime.thread else visit_loop()
+class MergedInlet(Inlet):
+    """A client's stream under middleware, where each `proceed` is a call with its own inlet."""
+
+    sources: tuple[Inlet, ...] = ()
+
+    def has_item(self) -> bool:
+        return not self.has_ended and any(source.has_item() for source in self.sources)
+
+    def take(self) -> Any:
+        for source in () if self.has_ended else self.sources:
+            if (item := source.take()) is not NO_ITEM:
+                return item
+        return NO_ITEM
 
 
-def scheduler_for_thread(runtime: Runtime) -> Scheduler:
+def warn_never_sent(method: str, cure: str, _reference: object) -> None:
+    warnings.warn(f"the call of {method!r} was never sent; {cure}", RuntimeWarning, stacklevel=2)
+
+
+def refuse_to_block(runtime: Runtime) -> None:
     if get_ident() == runtime.thread:
         raise RuntimeError("this would block the event loop that it waits for; use the async form")
-    return BLOCKING
+
+
+@protected
+def _close_dropped(inlet: Inlet, _reference: object) -> None:
+    inlet.runtime.post(inlet.close)  # a finalizer may interrupt the loop's own work
 
 
 class Stream(Generic[T_co]):
@@ -151,21 +186,33 @@ class Stream(Generic[T_co]):
     `with` block, or when it is collected.
     """
 
-    __slots__ = ("__weakref__", "_begin", "_closes_with_reader", "_inlet", "_keep_alive")
+    # No `__del__`: Python discards a Ctrl-C that lands in one, so only a live stream has a guard.
+    __slots__ = ("__weakref__", "_begin", "_client", "_inlet", "_is_bare", "_pacer", "_timeout")
 
     def __init__(
         self,
         inlet: Inlet,
-        begin: Callable[[Scheduler, bool], None] | None = None,
+        begin: Callable[[Runtime | None, bool], None] | None = None,
         *,
-        closes_with_reader: bool = False,
-        keep_alive: object = None,
+        timeout: float | None = None,
+        is_bare: bool = False,
+        client: object = None,
     ) -> None:
+        """`begin` sends the call. It is given the reader's loop, or None for a thread, and whether
+        the reader's cancel scope covers the whole stream.
+
+        A bare stream belongs to its `for` loop, and so closes when a read is cancelled. A `client`
+        is kept alive.
+        """
         self._inlet = inlet
-        # Sends the call, and is told whether the present scope's deadline covers the stream.
         self._begin = [begin] if begin else []
-        self._closes_with_reader = closes_with_reader
-        self._keep_alive = keep_alive
+        self._timeout = timeout
+        self._is_bare = is_bare
+        self._client = client
+        self._pacer = Pacer(inlet.runtime)
+        if client is not None:  # a handler may ignore a stream that it is given
+            cure = "read its stream, or close it"
+            inlet.guard = weakref.ref(self, partial(warn_never_sent, inlet.method, cure))
 
     def __repr__(self) -> str:
         return f"<trpc.Stream of {self._inlet.method!r}>"
@@ -173,81 +220,124 @@ class Stream(Generic[T_co]):
     def __aiter__(self) -> Self:
         return self
 
+    @protected
     async def __anext__(self) -> T_co:
         inlet = self._inlet
-        scheduler = scheduler_for_task(inlet.runtime)
+        runtime = runtime_for_task(inlet.runtime)
         try:
             if self._begin:
-                self._send(scheduler, scoped=False)
-            item: T_co = await inlet.get(scheduler)
+                self._send(runtime, is_scoped=False)
+            elif self._pacer.is_due() and inlet.has_item():
+                await runtime.checkpoint()
+                self._pacer.restart()
+            elif runtime.notice_cancellation is not None:
+                await runtime.notice_cancellation()
+            while True:
+                had_ended = inlet.has_ended  # first: the loop may add the last item and end
+                item: T_co = inlet.take()
+                if item is not NO_ITEM:
+                    return item
+                if had_ended:
+                    await self._raise_end(runtime)
+                self._check_timely(
+                    await inlet.changed.wait_for(inlet.is_readable, runtime, self._timeout)
+                )
+                self._pacer.restart()
         except BaseException as error:
-            # Not left to the finalizer: the exception's traceback keeps this object alive.
-            if self._closes_with_reader and error is not inlet.error:
+            # Not left to the guard: the exception's traceback keeps this object alive.
+            if self._is_bare and error is not inlet.error:
                 self.close()
             raise
-        return item
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> T_co:
-        scheduler = scheduler_for_thread(self._inlet.runtime)
+        inlet = self._inlet
+        refuse_to_block(inlet.runtime)
         try:
-            if self._begin:
-                self._send(scheduler, scoped=False)
-            item: T_co = run_blocking(self._inlet.get(scheduler))
-        except StopAsyncIteration:
-            raise StopIteration from None
-        except KeyboardInterrupt as error:
-            self._inlet.close(RuntimeError(f"{self!r} was closed by {error!r}"))
+            self._send(None, is_scoped=False)
+            while True:
+                had_ended = inlet.has_ended
+                item: T_co = inlet.take()
+                if item is not NO_ITEM:
+                    return item
+                if had_ended:
+                    break
+                self._check_timely(inlet.changed.block_until(inlet.is_readable, self._timeout))
+        except BaseException as error:  # Ctrl-C, which may have lost an item
+            inlet.close(RuntimeError(f"{self!r} was closed by {error!r}"))
             raise
-        return item
+        raise StopIteration if inlet.error is None else inlet.error
 
     def close(self) -> None:
         """Cancel the remote generator, and drop what has not been read."""
         self._begin.clear()
+        self._inlet.guard = None
         self._inlet.close()
 
     async def aclose(self) -> None:
         self.close()
-        await scheduler_for_task(self._inlet.runtime).checkpoint()
+        await runtime_for_task(self._inlet.runtime).checkpoint()
 
+    @protected
     async def __aenter__(self) -> Self:
-        await self._enter(scheduler_for_task(self._inlet.runtime))
+        inlet = self._inlet
+        runtime = runtime_for_task(inlet.runtime)
+        try:
+            self._send(runtime, is_scoped=True)
+            self._check_timely(await inlet.changed.wait_for(self._is_open, runtime, self._timeout))
+            if inlet.error is not None and not inlet.is_sent:
+                await self._raise_end(runtime)
+        except BaseException:
+            self.close()
+            raise
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         self.close()
 
     def __enter__(self) -> Self:
-        run_blocking(self._enter(scheduler_for_thread(self._inlet.runtime)))
+        inlet = self._inlet
+        refuse_to_block(inlet.runtime)
+        try:
+            self._send(None, is_scoped=True)
+            self._check_timely(inlet.changed.block_until(self._is_open, self._timeout))
+            if inlet.error is not None and not inlet.is_sent:
+                raise inlet.error
+        except BaseException:
+            self.close()
+            raise
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def __del__(self) -> None:
-        inlet = self._inlet
-        if self._begin and self._keep_alive is not None:  # a client's; a handler may ignore its own
-            message = f"the call of {inlet.method!r} was never sent; read its stream, or close it"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        elif not inlet.has_ended and not self._begin:
-            inlet.runtime.post(inlet.close)  # a finalizer may interrupt the loop's own work
+    def _is_open(self) -> bool:
+        return self._inlet.is_sent or self._inlet.has_ended
 
-    async def _enter(self, scheduler: Scheduler) -> None:
-        try:
-            self._send(scheduler, scoped=True)
-            await self._inlet.wait_sent(scheduler)
-        except BaseException:
-            self.close()
-            raise
+    def _check_timely(self, was_timely: bool) -> None:
+        if not was_timely:
+            assert self._timeout is not None
+            self._inlet.close(timed_out(self._inlet.method, self._timeout))
 
-    def _send(self, scheduler: Scheduler, *, scoped: bool) -> None:
-        try:
-            begin = self._begin.pop()
-        except IndexError:  # another reader was first
+    async def _raise_end(self, runtime: Runtime) -> NoReturn:
+        await runtime.checkpoint()
+        if isinstance(self._inlet.error, RPCTimeout):
+            await runtime.yield_to_deadline()
+        raise StopAsyncIteration if self._inlet.error is None else self._inlet.error
+
+    def _send(self, runtime: Runtime | None, *, is_scoped: bool) -> None:
+        if not self._begin:
             return
         try:
-            begin(scheduler, scoped)
+            begin = self._begin.pop()
+        except IndexError:  # another thread was first
+            return
+        inlet = self._inlet
+        if not inlet.has_ended:
+            inlet.guard = weakref.ref(self, partial(_close_dropped, inlet))
+        try:
+            begin(runtime, is_scoped)
         except Exception as error:
-            self._inlet.end(error)
+            inlet.end(error)

@@ -215,8 +215,13 @@ _PARENT = """
         input()
 """
 _AS_ON_MACOS = """
-import fcntl, os, socket
+import ctypes, fcntl, os, socket
 del os.pidfd_open, os.memfd_create, fcntl.F_SETSIG, socket.SO_PEERCRED
+
+def find_symbol(library, name, find=ctypes.CDLL.__getitem__):
+    return find(library, "no such symbol" if name == "memfd_create" else name)
+
+ctypes.CDLL.__getitem__ = find_symbol
 """
 
 
@@ -252,10 +257,10 @@ def test_ctrl_c_in_the_block_ends_a_stuck_child(processes):
 
 
 _USER_WITHOUT_LINUX = """
-    import os, trpc
+    import trpc
     from tests.framework.faults.subject import Subject
 
-    assert not hasattr(os, "pidfd_open")
+    assert not trpc._transport.linux.is_available
     with trpc.spawn(Subject) as client:
         assert client.echo(bytes(3 << 20)).remote() == bytes(3 << 20)
     with trpc.spawn(Subject) as client:

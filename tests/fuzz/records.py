@@ -1,47 +1,21 @@
 """The records of `unix://`, and the descriptors beside them, through a real socket."""
 
+import asyncio
 import fcntl
 import os
+import select
 import socket
 import struct
 from contextlib import contextmanager
 
 from trpc._errors import ProtocolError
+from trpc._runtime import current_runtime
 from trpc._transport.shared_memory import Budget
 from trpc._transport.unix_link import UnixLink
 
 from .trees import bytes_of
 
 _SEGMENT_SIZE = 4096
-
-
-class _Loop:
-    """As much of a runtime as a link needs. It runs when it is told to."""
-
-    def __init__(self):
-        self.readers = []
-        self.posted = []
-
-    def watch(self, fd, callback, *, write=False):
-        self.readers += [] if write else [callback]
-        return self
-
-    def post(self, callback, *args):
-        self.posted.append((callback, args))
-
-    def run_posted(self):
-        while self.posted:
-            callback, args = self.posted.pop(0)
-            callback(*args)
-
-    def now(self):
-        return 0.0
-
-    def call_later(self, seconds, callback):
-        return self
-
-    def cancel(self):
-        return None
 
 
 @contextmanager
@@ -68,37 +42,40 @@ def _record(part):
 
 def play_records(steps):
     open_before = len(os.listdir("/proc/self/fd"))
-    loop, losses = _Loop(), []
+    loss = asyncio.run(_play(steps))
+    assert len(os.listdir("/proc/self/fd")) == open_before, "a descriptor has leaked"
+    if loss is not None:
+        raise loss
+
+
+async def _play(steps):
+    """Returns the ProtocolError with which the link gave up, if it did."""
+    runtime = current_runtime()
     ours, theirs = socket.socketpair()
     ours.setblocking(False)
     theirs.setblocking(False)
-    link = UnixLink(loop, ours, Budget(4 * _SEGMENT_SIZE))
+    link = UnixLink(runtime, ours, Budget(4 * _SEGMENT_SIZE))
+    async with runtime.open_nursery() as nursery:
+        await link.open(nursery, lambda: None)
+        try:
+            for step in steps:
+                match step:
+                    case ["write", list(parts), int(kind), int(count)]:
+                        with _descriptor(kind % 4) as fd:
+                            data = b"".join(map(_record, parts))[:60_000]
+                            socket.send_fds(theirs, [data], [fd] * (count % 7))
+                        await _read_all(link, ours)
+                    case ["lend"]:
+                        link.send(b"frame", link.share(_SEGMENT_SIZE))
+        except ProtocolError as error:
+            return ProtocolError(*error.args)  # its traceback would keep a segment mapped
+        finally:
+            link.close()
+            theirs.close()
+    return None
 
-    def on_frame(frame, attachment):
-        assert not losses
-        assert attachment is None or bytes(attachment) == bytes(_SEGMENT_SIZE)
 
-    # The frames of a traceback would keep a segment mapped.
-    link.start(on_frame, lambda error: losses.append(error.with_traceback(None)))
-    with theirs:
-        for step in steps:
-            match step:
-                case _ if link.is_closed:
-                    break
-                case ["write", list(parts), int(kind), int(count)]:
-                    with _descriptor(kind % 4) as fd:
-                        data = b"".join(map(_record, parts))[:60_000]
-                        socket.send_fds(theirs, [data], [fd] * (count % 7))
-                    for _ in range(3):  # enough to read it all
-                        if not link.is_closed:
-                            loop.readers[0]()
-                case ["lend"]:
-                    link.send(b"frame", link.share(_SEGMENT_SIZE))
-            loop.run_posted()
-        link.close()
-        loop.run_posted()
-    assert len(os.listdir("/proc/self/fd")) == open_before, "a descriptor has leaked"
-    assert len(losses) <= 1
-    if losses:
-        assert isinstance(losses[0], ProtocolError), losses
-        raise losses[0]
+async def _read_all(link, sock):
+    while select.select([sock], [], [], 0)[0]:
+        for _, attachment in await link.receive():
+            assert attachment is None or bytes(attachment) == bytes(_SEGMENT_SIZE)

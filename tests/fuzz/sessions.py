@@ -33,21 +33,27 @@ class _End:
                 case ["frame", head, tail, attached]:
                     head = bytes_of(head)
                     attachment = bytearray(bytes_of(attached))
-                    self.session.receive(
+                    self._receive(
                         len(head).to_bytes(4) + head + bytes_of(tail),
                         memoryview(attachment) if attachment else None,
                     )
                 case bytes():
-                    self.session.receive(step)
+                    self._receive(step)
                 case [str(command), int(id), option] if self.session.is_ready:
                     self._obey(command, id, option)
             self.session.outbox.take()
+
+    def _receive(self, frame, attachment=None):
+        self.session.receive(frame, attachment)
+        while (event := self.session.next_event()) is not None:
+            fields = [getattr(event, name) for name in event.__slots__]
+            getattr(self, f"on_{type(event).__name__.lower()}")(*fields)
 
     def _obey(self, command, id, option):
         if command == "item" and self.session.has_room(LARGE + 1):
             self.session.send_item(id, _payload(option))
         elif command == "grant":
-            self.session.grant(id, 2, 100)
+            self.session.grant(id, 5, 5 * LARGE)
         elif command == "goodbye":
             self.session.say_goodbye(Failure(Code.CANCELLED, "goodbye"))
 
@@ -57,24 +63,28 @@ class _End:
         except RPCEncodeError:  # only that call fails
             self.unbuildable += 1
 
-    def on_item(self, id, payload):
+    def on_items(self, id, payloads):
         assert id in self.reading
-        self._decode(_DECODER.decode, payload)
+        for payload in payloads:
+            self._decode(_DECODER.decode, payload)
 
     def on_goodbye(self, failure):
         str(to_error(failure))
         self.session.close()
 
-    def _no_news(self, *_):
+    def on_drain(self, failure):
+        str(to_error(failure))
+
+    def _ignore(self, *_):
         return None
 
-    on_ready = on_cancel = on_credit = on_room = share = carries = _no_news
+    on_ready = on_cancel = on_credit = on_room = share = carries = _ignore
 
 
 class ServerEnd(_End):
     def __init__(self):
         super().__init__()
-        self.session = ServerSession(self, LIMITS, self)
+        self.session = ServerSession(LIMITS, self)
         self.calls = {}
 
     def _obey(self, command, id, option):
@@ -111,7 +121,7 @@ class ServerEnd(_End):
 class ClientEnd(_End):
     def __init__(self):
         super().__init__()
-        self.session = ClientSession(self, LIMITS, self)
+        self.session = ClientSession(LIMITS, self)
         self.calls = {}
 
     def _obey(self, command, id, option):

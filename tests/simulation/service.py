@@ -108,8 +108,7 @@ class Service:
     def _item(self, call, run, index):
         schedule = self._schedule
         run.yielded += 1
-        # A client's middleware holds one item on its way to the reader.
-        window = schedule.limit("max_stream_items", call.client) + schedule.client_middleware
+        window = schedule.limit("max_stream_items", call.client)
         read = len(self._ledger.calls[call.number].received)
         self._ledger.expect(run.yielded <= read + window, "credit", f"{call.number} ran ahead")
         return parcel(call, index, call.reply_size)

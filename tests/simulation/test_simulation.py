@@ -1,16 +1,14 @@
 """A quick batch of schedules, and proof that the checks catch a product that is broken."""
 
-import copy
-
 import pytest
 import trio
 
-from trpc._client.connection import ClientEnd
-from trpc._client.exchange import Exchange
-from trpc._protocol import ServerSession, Window
+from trpc._client.call import ClientCall
+from trpc._client.end import ClientEnd
+from trpc._protocol import ServerSession, Window, events
 from trpc._protocol.messages import END
-from trpc._server.connection import ServerConnection
-from trpc._server.dispatcher import Dispatcher
+from trpc._server.call import ServerCall
+from trpc._server.end import ServerEnd
 from trpc._stream import Inlet
 
 from .checks import check
@@ -34,8 +32,11 @@ def test_a_seed_replays_its_run_exactly():
     assert [trace(seed) for seed in range(15)] == [trace(seed) for seed in range(15)]
 
 
-def forget_a_result(self, id, payload):
-    del self.exchanges[id]
+def forget_a_result(self, event, on_event=ClientEnd.on_event):
+    if isinstance(event, events.Result):
+        del self._calls[event.id]
+    else:
+        on_event(self, event)
 
 
 def answer_twice(self, id, send_end=ServerSession.send_end):
@@ -43,34 +44,33 @@ def answer_twice(self, id, send_end=ServerSession.send_end):
     self.outbox.put([END, id])
 
 
-def run_twice(self, call, begin=Dispatcher.begin):
-    twin = copy.copy(call)
-    twin._held_bytes = 0
-    begin(self, call)
-    begin(self, twin)
+async def run_twice(self, *arguments, invoke=ServerCall._invoke):
+    await invoke(self, *arguments)
+    return await invoke(self, *arguments)
 
 
-def ignore_a_cancel(self, id):
-    pass
+def ignore_a_cancel(self, event, on_event=ServerEnd.on_event):
+    return None if isinstance(event, events.Cancel) else on_event(self, event)
 
 
-def ignore_a_loss(self, reason):
-    self.dispatcher.disconnect(self)
+def ignore_every_stop(self, reason):
+    self.task and setattr(self.task, "scope", trio.CancelScope())
 
 
-def put_an_item_first(self, payload):
-    self.items.appendleft(payload)
-    self.changed.notify()
+def put_an_item_first(self, payloads, put=Inlet.put):
+    put(self, payloads)
+    self._payloads.rotate()
 
 
-def start_the_last_first(self, call, begin=Dispatcher.begin):
-    begin(self, call)
-    self.starting.rotate()
+async def start_the_last_first(self, task, run=ServerEnd._run_next_call):
+    self._starting.rotate()
+    await run(self, task)
 
 
-def deny_sending(self, mark_sent=Exchange.mark_sent):
+def deny_sending(self, mark_sent=ClientCall.mark_sent):
     mark_sent(self)
-    self.is_sent = False
+    if self.state == "sent":
+        self.state = "being read"
 
 
 def leave_a_task(self, on_ready=ClientEnd.on_ready):
@@ -83,14 +83,14 @@ def ignore_credit(self):
 
 
 SABOTAGES = [
-    (ClientEnd, "on_result", forget_a_result, "ends once"),
+    (ClientEnd, "on_event", forget_a_result, "ends once"),
     (ServerSession, "send_end", answer_twice, "ends once"),
-    (Dispatcher, "begin", run_twice, "runs once"),
-    (Exchange, "mark_sent", deny_sending, "runs once"),
-    (ServerConnection, "on_cancel", ignore_a_cancel, "cancelled"),
-    (ServerConnection, "on_closed", ignore_a_loss, "cancelled"),
+    (ServerCall, "_invoke", run_twice, "runs once"),
+    (ClientCall, "mark_sent", deny_sending, "runs once"),
+    (ServerEnd, "on_event", ignore_a_cancel, "cancelled"),
+    (ServerCall, "cancel", ignore_every_stop, "cancelled"),
     (Inlet, "put", put_an_item_first, "prefix"),
-    (Dispatcher, "begin", start_the_last_first, "order of starts"),
+    (ServerEnd, "_run_next_call", start_the_last_first, "order of starts"),
     (ClientEnd, "on_ready", leave_a_task, "nothing left"),
     (Window, "is_open", ignore_credit, "credit"),
 ]

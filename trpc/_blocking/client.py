@@ -1,19 +1,143 @@
-"""RPCClient."""
+"""RPCClient, and the verbs that only it has. Each posts a delegate to the portal's loop."""
 
 import weakref
+from collections.abc import AsyncIterable, Generator
+from concurrent.futures import Future, InvalidStateError
+from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
+from threading import get_ident
 from typing import Any, Self, Unpack
 
-from .._client import Channel, Proxy, open_channel
-from .._client.call import UnsentBlockingCall
-from .._errors import RPCCancelled
-from .._limits import check_count, check_seconds
-from .._options import ClientSettings, ConnectOptions
-from .._runtime import Opener
-from .._thread_pool import ThreadPool
+from .._client import Caller, Channel, Client, Proxy, client_block
+from .._client.call import ClientCall
+from .._client.caller import Delegate
+from .._client.verbs import CallBuilder, Metadata
+from .._errors import RPCCancelled, RPCEncodeError
+from .._limits import check_count
+from .._options import ClientOptions, ClientSettings
+from .._protocol import Mode
+from .._runtime import Condition, Runtime, ThreadPool
+from .._stream import Stream, refuse_to_block
 from .._transport import Address
-from .caller import BlockingCaller
-from .host import Host
+from .portal import Portal
+
+_MOST_UNSENT_FUTURES = 4096
+# A host that drops our packets must not hold up the constructor for long.
+_LONGEST_FIRST_DIAL = 1.0
+
+
+class BlockingCaller(Caller):
+    stream_types = (AsyncIterable, Generator)
+
+    def __init__(self, channel: Channel, finishers: ThreadPool) -> None:
+        super().__init__(channel)
+        self._finishers = finishers
+        # Futures whose calls are not yet sent, with their sizes. No waiting caller bounds them.
+        self._unsent: dict[Future[Any], int] = {}
+        self._unsent_bytes = 0
+        self._unsent_changed = Condition()
+
+    def block_on(self, call: ClientCall) -> Any:
+        refuse_to_block(self.runtime)
+        self.set_deadline(call, None)
+        delegate = self.delegate(call)
+        try:
+            self.runtime.post(delegate.start)
+            delegate.changed.block_until(delegate.has_finished)
+        except BaseException:
+            self.runtime.post(delegate.cancel)
+            raise
+        return delegate.result()
+
+    def future(self, call: ClientCall) -> Future[Any]:
+        # Never marked as running: only a pending future can be cancelled.
+        future: Future[Any] = Future()
+        self.set_deadline(call, None)
+        try:
+            self.snapshot(call)
+        except RPCEncodeError as error:
+            future.set_exception(error)
+            return future
+        call.on_sent = partial(self._on_sent, future)
+        delegate = self.delegate(call, partial(self._on_done, future))
+        future.add_done_callback(partial(_cancel_if_cancelled, self.runtime, delegate))
+        try:
+            if call.block and get_ident() != self.runtime.thread:
+                self._unsent_changed.block_until(self._has_room_for_a_future, call.timeout)
+            self.runtime.run(self._start_future, future, delegate, call.size)
+        except BaseException:
+            future.cancel()
+            raise
+        return future
+
+    def _has_room_for_a_future(self) -> bool:
+        most_bytes = self.channel.settings.limits.max_buffered_bytes
+        return len(self._unsent) < _MOST_UNSENT_FUTURES and self._unsent_bytes < most_bytes
+
+    def _start_future(self, future: Future[Any], delegate: Delegate, size: int) -> None:
+        self._unsent[future] = size
+        self._unsent_bytes += size
+        delegate.start()
+
+    def _on_sent(self, future: Future[Any]) -> None:
+        self._unsent_bytes -= self._unsent.pop(future, 0)
+        self._unsent_changed.notify()
+
+    def _on_done(self, future: Future[Any], delegate: Delegate) -> None:
+        self._on_sent(future)
+        if get_ident() == self.runtime.thread:  # the future's callbacks may make blocking calls
+            self._finishers.submit(partial(_complete, future, delegate))
+        else:  # the client has closed
+            _complete(future, delegate)
+
+
+def _complete(future: Future[Any], delegate: Delegate) -> None:
+    try:
+        complete = partial(future.set_result, delegate.result())
+    except Exception as error:
+        complete = partial(future.set_exception, error)
+    try:
+        complete()
+    except InvalidStateError:  # it was cancelled; concurrent.futures.wait must hear of that
+        with suppress(RuntimeError):
+            future.set_running_or_notify_cancel()
+
+
+def _cancel_if_cancelled(runtime: Runtime, delegate: Delegate, future: Future[Any]) -> None:
+    if future.cancelled():
+        runtime.run(delegate.cancel)
+
+
+class BlockingCallBuilder(CallBuilder):
+    __slots__ = ()
+    _caller: BlockingCaller
+
+    def remote(
+        self,
+        timeout: float | None = None,
+        need_response: bool = True,
+        *,
+        block: bool = True,
+        metadata: Metadata = None,
+    ) -> Any:
+        """Wait for the result in this thread."""
+        mode = Mode.UNARY if need_response else Mode.ONE_WAY
+        return self._caller.block_on(self._make(mode, timeout, block, metadata))
+
+    def remote_future(
+        self,
+        timeout: float | None = None,
+        need_response: bool = True,
+        *,
+        block: bool = True,
+        metadata: Metadata = None,
+    ) -> Future[Any]:
+        """A future for the result or the error. Its `cancel()` cancels the handler."""
+        mode = Mode.UNARY if need_response else Mode.ONE_WAY
+        return self._caller.future(self._make(mode, timeout, block, metadata))
+
+    def __iter__(self) -> Stream[Any]:
+        return self.__aiter__()
 
 
 def merge_key(hmac_key: bytes | str | None, options: Any) -> dict[str, Any]:
@@ -29,7 +153,7 @@ class RPCClient(Proxy):
     Every public name but the three below is a remote method.
     """
 
-    _call_type = UnsentBlockingCall
+    _call_type = BlockingCallBuilder
 
     def __init__(
         self,
@@ -37,32 +161,38 @@ class RPCClient(Proxy):
         hmac_key: bytes | str | None = None,
         timeout: float | None = None,
         num_workers: int = 4,
-        **options: Unpack[ConnectOptions],
+        **options: Unpack[ClientOptions],
     ) -> None:
-        settings = ClientSettings.parse(merge_key(hmac_key, options))
-        opener = partial(open_channel, address=Address.parse(address), settings=settings)
-        self._open(opener, timeout, num_workers)
+        settings = ClientSettings.parse(merge_key(hmac_key, options) | {"timeout": timeout})
+        self._open(client_block(Address.parse(address), settings), num_workers)
 
-    def _open(
-        self,
-        opener: Opener[Channel],
-        timeout: float | None = None,
-        num_workers: int = 4,
-    ) -> None:
+    def _open(self, block: AbstractAsyncContextManager[Client], num_workers: int = 4) -> Self:
         check_count("num_workers", num_workers)
-        if timeout is not None:
-            check_seconds("timeout", timeout)
         self._finishers = ThreadPool("future", num_workers)
-        self._host = Host("client", opener, self._finishers.close)
-        self._caller = BlockingCaller(self._host.wait_entered(), timeout, self._finishers)
-        # Calls, streams and futures refer to the caller, so this waits for the last of them.
-        weakref.finalize(self._caller, self._host.stop_nowait).atexit = False
+        portal = self._portal = Portal("client", block, afterwards=self._finishers.close)
+        try:
+            channel = portal.enter()._caller.channel
+            self._caller = BlockingCaller(channel, self._finishers)
+            # Calls, streams and futures refer to the caller, so this waits for the last of them.
+            weakref.finalize(self._caller, portal.stop_nowait).atexit = False
+            # A server that is up now is then known to have been, even if it stops before we call.
+            channel.changed.block_until(lambda: channel.has_dialled, _LONGEST_FIRST_DIAL)
+            return self
+        except BaseException:
+            portal.close(hurry=True)
+            raise
 
     def close(self) -> None:
         """Deliver the one-way calls, fail the others with RPCCancelled, and end the thread."""
-        self._host.stop_nowait()
-        self._host.join()
-        self._finishers.wait_until_done(self._caller.channel.settings.close_timeout)
+        self._close(hurry=False)
+
+    def _close(self, *, hurry: bool) -> None:
+        channel = self._caller.channel
+        channel.closing_thread = get_ident()
+        try:
+            self._portal.close(hurry=hurry)
+        finally:
+            self._finishers.join(channel.settings.close_timeout)
 
     def shutdown_server(self) -> None:
         """Ask the server to shut down."""

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any, Self, Unpack
 
 from .._options import ServerOptions, ServerSettings
-from .._runtime import Backend, check_backend
+from .._runtime import Backend, Block, check_backend
 from .._server import Server
 from .._server.endpoints import Handler, handlers_of, name_function
-from .._server.server import open_bind_problem, open_server
+from .._server.server import open_bind_problem, run_server
 from .._transport import Address, Listener, bind
 from .client import merge_key
-from .host import Host
+from .portal import Portal
 
 
 class RPCServer:
@@ -43,7 +43,7 @@ class RPCServer:
         self.__handlers: list[Handler] = []
         self.__lock = threading.RLock()
         self.__listener: Listener | None = None
-        self.__host: Host[Server] | None = None
+        self.__portal: Portal[Server] | None = None
         self.__server: Server | None = None
         self.__is_shut_down = False
         if instance is not None:
@@ -72,20 +72,16 @@ class RPCServer:
             self.__check_not_shut_down()
             if self.__listener is None:
                 raise RuntimeError("this server is not bound; call bind() before start()")
-            if self.__host is None:
-                opener = partial(
-                    open_server,
-                    listener=self.__listener,
-                    settings=self.__settings,
-                    handlers=self.__handlers,
-                )
-                self.__host = Host(
-                    "server", opener, until=Server.wait_closed, backend=self.__backend
-                )
+            if self.__portal is None:
+                main = partial(run_server, self.__listener, self.__settings, self.__handlers)
+                block = Block[Server](f"server at {self.address}", main)
+                portal = Portal("server", block, until=Server.wait_closed, backend=self.__backend)
                 try:
-                    self.__server = self.__host.wait_entered()
+                    self.__portal = portal
+                    self.__server = portal.enter()
                 except BaseException:
                     self.__is_shut_down = True
+                    portal.close()
                     self.__listener.close()
                     raise
 
@@ -101,14 +97,13 @@ class RPCServer:
         """Stop, and wait until it has. Called from a handler, it returns at once."""
         with self.__lock:
             self.__is_shut_down = True
-            server, host = self.__server, self.__host
-            if host is None and self.__listener is not None:
+            server, portal = self.__server, self.__portal
+            if portal is None and self.__listener is not None:
                 self.__listener.close()
-        if server is not None and host is not None:
-            is_in_handler = server._own_call() is not None
+        if server is not None:
             server.shutdown_nowait()
-            if not is_in_handler:
-                host.join()
+        if portal is not None and (server is None or server._own_call() is None):
+            portal.close()
 
     def __enter__(self) -> Self:
         return self

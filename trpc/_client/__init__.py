@@ -1,9 +1,15 @@
-"""The calling side: a nursery that owns the connection, and calls that belong to their callers."""
+"""The calling side. A call passes through these modules in this order:
 
-from .call import Call, StreamCall
+- `proxy` turns `client.method(...)` into a call object, and `verbs` are that object's methods.
+- `caller` does what the verbs mean: timeouts, middleware, and waiting in a task or a thread.
+- `channel` keeps a connection, and holds calls until they can be sent.
+- `end` sends them on the present connection, and gives each its answer.
+"""
+
 from .caller import Caller
-from .channel import Channel, ConnectionStatistics, open_channel
-from .proxy import Client, ClientConnection, Proxy, connect, connection, open_client
+from .channel import Channel, ConnectionStatistics
+from .proxy import Client, ClientConnection, Proxy, client_block, connect, connection
+from .verbs import Call, StreamCall
 
 __all__ = [
     "Call",
@@ -14,8 +20,7 @@ __all__ = [
     "ConnectionStatistics",
     "Proxy",
     "StreamCall",
+    "client_block",
     "connect",
     "connection",
-    "open_channel",
-    "open_client",
 ]

@@ -1,173 +1,151 @@
-"""A call that has been built, and the verbs that send it."""
+"""One call on the client, from its verb to its end, and the queue in which it may have to wait."""
 
-import warnings
-from collections.abc import Generator
-from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Protocol, TypeVar, overload
+import copy
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextvars import Context
+from typing import Any, Literal, Self
 
-from .._protocol import Mode
-from .._runtime import run_blocking
-from .._stream import Stream, scheduler_for_task, scheduler_for_thread
-from .caller import Caller, Order
+from .._codec import Parcel, Received
+from .._connection import Connection
+from .._limits import LARGE
+from .._protocol import ClientSession, Mode
+from .._runtime import Runtime, Waiter
+from .._served import Served
+from .._stream import Inlet
 
-if TYPE_CHECKING:
-    from .._blocking.caller import BlockingCaller
+State = Literal["unsent", "being read", "sent", "done"]
+Step = Literal["begin to send", "finish sending", "end"]
 
-T_co = TypeVar("T_co", covariant=True)
-Metadata = dict[str, Any] | None
-
-
-class RemoteCall:
-    """What `client.method(...)` returns. Nothing is sent until it is awaited, read or told to."""
-
-    __slots__ = ("_args", "_caller", "_entered", "_kwargs", "_method")
-    _used_type: "ClassVar[type[RemoteCall]]"
-
-    def __init__(self, caller: Caller, method: str, /, *args: Any, **kwargs: Any) -> None:
-        self._caller = caller
-        self._method = method
-        self._args = args
-        self._kwargs = kwargs
-
-    def __repr__(self) -> str:
-        return f"<trpc call of {self._method!r}>"
-
-    def __await__(self) -> Generator[Any, None, Any]:
-        self.__class__ = self._used_type
-        caller = self._caller
-        order = Order(self._method, self._args, self._kwargs, Mode.UNARY)
-        return caller.call(order, scheduler_for_task(caller.runtime)).__await__()
-
-    def remote_async(
-        self,
-        timeout: float | None = None,
-        need_response: bool = True,
-        *,
-        block: bool = True,
-        metadata: Metadata = None,
-    ) -> Any:
-        """A coroutine for the result. With `need_response=False` it ends once it is queued."""
-        return self._send(self._order(bool(need_response), timeout, block, metadata))
-
-    def remote_streaming(
-        self, timeout: float | None = None, *, block: bool = True, metadata: Metadata = None
-    ) -> Stream[Any]:
-        """A stream that stays open until it is closed. `timeout` bounds the wait for each item."""
-        return self._caller.stream(self._order(None, timeout, block, metadata), is_bare=False)
-
-    def __aiter__(self) -> Stream[Any]:
-        return self._caller.stream(self._order(None), is_bare=True)
-
-    async def __aenter__(self) -> Stream[Any]:
-        self._entered = self._caller.stream(self._order(None), is_bare=False)
-        return await self._entered.__aenter__()
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        self._entered.close()
-
-    async def _send(self, order: Order) -> Any:
-        return await self._caller.call(order, scheduler_for_task(self._caller.runtime))
-
-    def _order(
-        self,
-        need_response: bool | None,
-        timeout: float | None = None,
-        block: bool = True,
-        metadata: Metadata = None,
-    ) -> Order:
-        """`need_response` is None for a stream."""
-        self.__class__ = self._used_type
-        unary = Mode.UNARY if need_response else Mode.ONE_WAY
-        mode = Mode.STREAM if need_response is None else unary
-        return Order(self._method, self._args, self._kwargs, mode, timeout, block, metadata)
+# A step that has no entry does not happen. Only a call that was "sent" may have run.
+_NEXT_STATE: dict[State, dict[Step, State]] = {
+    "unsent": {"begin to send": "being read", "end": "done"},
+    "being read": {"finish sending": "sent", "end": "done"},
+    "sent": {"end": "done"},
+    "done": {},
+}
 
 
-class BlockingCall(RemoteCall):
-    """A call of an RPCClient's, which has the blocking verbs as well."""
+class ClientCall:
+    """Its verb fills it in, in any thread. Once submitted, it belongs to the client's loop."""
 
-    __slots__ = ()
-    _caller: "BlockingCaller"
+    # Defaults, which most calls never change, and so need not set.
+    timeout: float | None = None
+    block = True
+    metadata: dict[str, Any] | None = None
+    window: int | None = None
+    #: The call whose handler makes this one, and whose deadline it may inherit.
+    parent: Served | None = None
+    #: When its caller gives up, and when the server is to. They differ by the caller's scopes.
+    expiry = deadline = math.inf
+    #: Its arguments, once they are encoded.
+    payload: bytes | Parcel | None = None
+    size = 0
+    #: Where its stream arguments are read: on which loop, if not the client's, and in what context.
+    sources_runtime: Runtime | None = None
+    sources_context: Context | None = None
+    #: The stream arguments that any attempt has begun to read, if middleware can try again.
+    spent_sources: list[Any] | None = None
+    upload_ids = range(0)
+    inlet: Inlet | None = None
+    on_sent: Callable[[], None] | None = None
 
-    def remote(
-        self,
-        timeout: float | None = None,
-        need_response: bool = True,
-        *,
-        block: bool = True,
-        metadata: Metadata = None,
-    ) -> Any:
-        """Wait for the result in this thread."""
-        order = self._order(bool(need_response), timeout, block, metadata)
-        caller = self._caller
-        return run_blocking(caller.call(order, scheduler_for_thread(caller.runtime)))
+    state: State = "unsent"
+    waiting_since = 0.0
+    connection: Connection[ClientSession] | None = None
+    id = -1
+    waiter: Waiter | None = None
+    _error: BaseException | None = None
+    _reply: bytes | Received | None = None
 
-    def remote_future(
-        self,
-        timeout: float | None = None,
-        need_response: bool = True,
-        *,
-        block: bool = True,
-        metadata: Metadata = None,
-    ) -> Future[Any]:
-        """A future for the result or the error. Its `cancel()` cancels the handler."""
-        return self._caller.future(self._order(bool(need_response), timeout, block, metadata))
+    def __init__(self, method: str, args: Any, kwargs: dict[str, Any], mode: int) -> None:
+        self.method = method
+        self.args = args
+        self.kwargs = kwargs
+        self.mode = mode
 
-    def __iter__(self) -> Stream[Any]:
-        return self.__aiter__()
+    def with_arguments(self, args: Any, kwargs: dict[str, Any], metadata: dict[str, Any]) -> Self:
+        """A fresh call with the same options, for one attempt of middleware's."""
+        attempt = copy.copy(self)
+        attempt.args, attempt.kwargs, attempt.metadata = args, kwargs, metadata
+        attempt.payload = None
+        return attempt
 
+    def take(self, step: Step) -> bool:
+        state = _NEXT_STATE[self.state].get(step)
+        self.state = state or self.state
+        return state is not None
 
-RemoteCall._used_type = RemoteCall
-BlockingCall._used_type = BlockingCall
+    def mark_sent(self) -> None:
+        """Its arguments have been read, and are on their way."""
+        if not self.take("finish sending"):
+            return
+        if self.on_sent is not None:
+            self.on_sent()
+        if self.inlet is not None:
+            self.inlet.mark_sent()
+        elif self.mode == Mode.ONE_WAY:
+            self.end()
 
+    def end(
+        self, error: BaseException | None = None, reply: bytes | Received | None = None
+    ) -> None:
+        if not self.take("end"):
+            return
+        self.payload = None
+        if self.parent is not None:
+            self.parent.nested_calls.discard(self)
+        if self.inlet is not None:
+            self.inlet.end(error)
+        else:
+            self._error, self._reply = error, reply
+        if self.waiter is not None:
+            self.waiter.wake()
 
-class UnsentCall(RemoteCall):
-    """A call until its verb. Then it sheds this finalizer, in which Python would discard Ctrl-C."""
-
-    __slots__ = ()
-
-    def __del__(self) -> None:
-        message = f"the call of {self._method!r} was never sent; await it, or give it a verb"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
-class UnsentBlockingCall(BlockingCall, UnsentCall):
-    __slots__ = ()
-
-
-class Call(Protocol, Generic[T_co]):
-    """For type checkers: a typed client's call of a method that returns."""
-
-    def __await__(self) -> Generator[Any, None, T_co]: ...
-
-    @overload
-    async def remote_async(
-        self,
-        timeout: float | None = None,
-        need_response: Literal[True] = True,
-        *,
-        block: bool = True,
-        metadata: Metadata = None,
-    ) -> T_co: ...
-    @overload
-    async def remote_async(
-        self,
-        timeout: float | None = None,
-        need_response: bool = True,
-        *,
-        block: bool = True,
-        metadata: Metadata = None,
-    ) -> T_co | None: ...
+    def result(self) -> Any:
+        if self._error is not None:
+            try:
+                raise self._error
+            finally:
+                self._error = None  # its traceback refers back here
+        reply, self._reply = self._reply, None
+        return None if reply is None or self.connection is None else self.connection.decode(reply)
 
 
-class StreamCall(Protocol, Generic[T_co]):
-    """For type checkers: a typed client's call of a method that yields."""
+class Backlog:
+    """Calls that wait for a connection, or for room on it. Their waiting callers bound it."""
 
-    def __aiter__(self) -> Stream[T_co]: ...
+    def __init__(self) -> None:
+        self.size = 0
+        self.count = 0
+        self._in_order: OrderedDict[ClientCall, None] = OrderedDict()
+        # Large calls that have stepped aside, so that they hold up no small one.
+        self._overtaken: OrderedDict[ClientCall, None] = OrderedDict()
 
-    async def __aenter__(self) -> Stream[T_co]: ...
+    def __iter__(self) -> Iterator[ClientCall]:
+        return iter([*self._overtaken, *self._in_order])
 
-    async def __aexit__(self, *exc_info: object) -> None: ...
+    def add(self, call: ClientCall) -> None:
+        self._in_order[call] = None
+        self.size += call.size
+        self.count += 1
 
-    def remote_streaming(
-        self, timeout: float | None = None, *, block: bool = True, metadata: Metadata = None
-    ) -> Stream[T_co]: ...
+    def discard(self, call: ClientCall) -> None:
+        for queue in (self._in_order, self._overtaken):
+            if queue.pop(call, True) is None:
+                self.size -= call.size
+                self.count -= 1
+
+    def take_next(self, session: ClientSession) -> ClientCall | None:
+        """The next call that may be sent now."""
+        for queue in (self._overtaken, self._in_order):
+            while queue and session.has_slot():
+                head = next(iter(queue))
+                if session.has_room(head.size):
+                    self.discard(head)
+                    return head
+                if queue is self._overtaken or head.size <= LARGE:
+                    break
+                self._overtaken[head] = queue.pop(head)
+        return None

@@ -1,259 +1,352 @@
-"""What the verbs do. Each is written once, for tasks of any loop and for threads."""
+"""What the verbs do.
+
+A task on the client's own loop makes its call itself, with `call`: it runs the middleware, submits
+the call to the channel, and waits. Whoever cannot do that gets a `Delegate`, a task in the client's
+nursery that does it for them. That is a thread, a task of another loop, a future, and a stream
+that has middleware, since a stream has no task of its own.
+
+Without middleware, arguments are encoded by the verb's own thread, so that is when they are read.
+"""
 
 import math
-from collections.abc import AsyncIterable, Callable
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterable, Awaitable, Callable
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 import anyio
 
 from .._codec import Decoder, Parcel, Received
-from .._context import served
 from .._errors import RPCEncodeError, RPCTimeout
 from .._failures import timed_out
-from .._limits import MAX_METHOD_NAME, check_seconds
+from .._limits import MAX_METHOD_NAME, check_count, check_seconds
 from .._middleware import Request, run_chain
 from .._protocol import Mode
-from .._runtime import BLOCKING, Scheduler
-from .._stream import Inlet, Stream
+from .._runtime import Condition, Runtime, Task, current_runtime, portable_context, protected
+from .._stream import Inlet, MergedInlet, Stream
 from .._transport import forks
+from .call import ClientCall
 from .channel import Channel
-from .exchange import Exchange, Pending
-from .relay import Handover, Relay
-from .uploads import Attempts, Uploads
 
 _MIDDLEWARE_LEEWAY = 0.05
 
 
-@dataclass(slots=True)
-class Order:
-    """A call with its verb's options."""
+class Delegate:
+    """A task of the client's that acts for somebody else. It is made in that one's context."""
 
-    method: str
-    args: tuple[Any, ...] | list[Any]
-    kwargs: dict[str, Any]
-    mode: int
-    timeout: float | None = None
-    block: bool = True
-    metadata: dict[str, Any] | None = None
+    def __init__(
+        self,
+        channel: Channel,
+        method: str,
+        body: Callable[[], Awaitable[Any]],
+        on_done: Callable[["Delegate"], None] | None = None,
+    ) -> None:
+        self.is_done = False
+        self.changed = Condition()
+        self.error: BaseException | None = None
+        self._value: Any = None
+        self._channel = channel
+        self._method = method
+        self._body = body
+        self._on_done = on_done
+        self._context = portable_context()
+        self._task: Task | None = None
 
+    def start(self) -> None:
+        """On the loop, as is `cancel`."""
+        channel = self._channel
+        if channel.state == "closed":
+            assert channel.make_error is not None
+            self._finish(channel.make_error(False))
+        elif not self.is_done:
+            self._task = channel.nursery.start(
+                self._run, f"call of {self._method!r}", self._context
+            )
 
-def inherited_time(scheduler: Scheduler) -> float:
-    """What is left to the handler that is making a call, if no cancel scope shows it."""
-    call = served.get()
-    if call is None or scheduler.scopes_carry_deadlines:
-        return math.inf
-    return call.time_left_to_inherit()
+    def cancel(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+        self._finish(None)
 
+    def has_finished(self) -> bool:
+        return self.is_done
 
-def _forked() -> RuntimeError:
-    return RuntimeError("this client was made before a fork; make a new one in this process")
+    def result(self) -> Any:
+        try:
+            if self.error is not None:
+                raise self.error
+            return self._value
+        finally:
+            self.error = self._value = None  # the error's traceback refers back here
+
+    async def _run(self, task: Task) -> None:
+        try:
+            if not self.is_done:
+                self._value = await self._body()
+        except Exception as error:
+            self._finish(error)
+        except BaseException as error:
+            make_error = self._channel.make_error if task.cancel_called else None
+            problem = RuntimeError(f"the middleware of {self._method!r} raised {error!r}")
+            self._finish(problem if make_error is None else make_error(True))
+            if isinstance(error, KeyboardInterrupt):
+                raise
+        else:
+            self._finish(None)
+
+    def _finish(self, error: BaseException | None) -> None:
+        if not self.is_done:
+            on_done, self._on_done, self._task = self._on_done, None, None
+            del self._body
+            self.error = error
+            self.is_done = True
+            self.changed.notify()
+            if on_done is not None:
+                on_done(self)
 
 
 class Caller:
     stream_types: tuple[type, ...] = (AsyncIterable,)
 
-    def __init__(self, channel: Channel, timeout: float | None = None) -> None:
+    def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.runtime = channel.runtime
-        self._pid = forks.pid
         self.middleware = tuple(channel.settings.middleware)
-        self._default_timeout = math.inf if timeout is None else timeout
+        self._pid = forks.pid
+        self._default_timeout = channel.settings.timeout
 
-    async def call(self, order: Order, scheduler: Scheduler) -> Any:
-        """Make a call that is no stream, and wait for it."""
-        patience = self._default_timeout if order.timeout is None else self.patience(order)
-        if served.get() is not None:
-            patience = min(patience, inherited_time(scheduler))
-        if (time_left := scheduler.time_left()) > patience:
-            time_left = patience
-        if time_left <= 0:
-            await scheduler.yield_to_deadline()
-            raise timed_out(order.method, time_left)
-        pending: Pending
-        if not self.middleware:
-            pending = self.prepare(order, scheduler, time_left)
-        elif scheduler is self.runtime:
-            return await self._intercept(order, scheduler, patience)
-        else:
-            pending = self.relay(order, scheduler, time_left)
-        return await self._wait(pending, scheduler, patience)
+    @protected
+    async def call(self, call: ClientCall) -> Any:
+        """Make a call that is no stream, from a task of any loop."""
+        runtime = self.runtime
+        if get_ident() != runtime.thread:
+            return await self._call_from_other_loop(call, current_runtime())
+        self.set_deadline(call, runtime)
+        return await (self._intercept(call) if self.middleware else self._send(call))
 
-    def stream(self, order: Order, *, is_bare: bool) -> Stream[Any]:
+    @protected
+    def stream(self, call: ClientCall, *, is_bare: bool) -> Stream[Any]:
         """A bare call's stream is read at once, and belongs to the loop that reads it."""
-        if self._pid != forks.pid:
-            raise _forked()
-        patience = self.patience(order)
-        inlet = Inlet(self.runtime, order.method, None if patience == math.inf else patience)
-        payload = None
+        self._check_not_forked()
+        if call.window is not None:
+            check_count("window", call.window)
+        timeout = self._timeout_of(call)  # for each item, so it sets no deadline
+        call.timeout = None
+        inlet = (MergedInlet if self.middleware else Inlet)(self.runtime, call.method)
         if not is_bare:  # the verb returns before the call is sent, and the caller moves on
             try:
-                if self.middleware:
-                    order = self.copy_of(order)
-                else:
-                    payload = self.encode(order, snapshot=True)
+                self.snapshot(call)
             except RPCEncodeError as error:
                 inlet.end(error)
                 return Stream(inlet)
+        begin = partial(self._begin_stream, call, inlet)
+        return Stream(inlet, begin, timeout=timeout, is_bare=is_bare, client=self)
 
-        def begin(scheduler: Scheduler, is_scoped: bool) -> None:
-            time_left = inherited_time(scheduler)
-            if is_scoped:
-                time_left = min(time_left, scheduler.time_left())
-            pending: Pending
-            if self.middleware:
-                body = partial(self._intercept_stream, order, scheduler, time_left, inlet)
-                pending = Relay(self.channel, order.method, body, inlet)
-            else:
-                pending = self.prepare(order, scheduler, time_left, payload, inlet)
-            inlet.on_abandon = pending.abort
-            if not inlet.has_ended:  # another thread may have closed it meanwhile
-                self.runtime.run(pending.start)
+    def set_deadline(self, call: ClientCall, runtime: Runtime | None) -> None:
+        """From the verb's timeout and the parent's deadline. `runtime` is the caller's loop."""
+        has_own_timeout = call.timeout is not None
+        timeout = None if call.mode == Mode.STREAM else self._timeout_of(call)
+        if call.parent is not None and not (runtime and runtime.scopes_carry_deadlines):
+            inherited = call.parent.time_left_to_inherit()
+            timeout = inherited if timeout is None else min(timeout, inherited)
+        if timeout is None or timeout == math.inf:
+            return
+        now = self.runtime.now()
+        call.expiry = now + timeout
+        if call.mode != Mode.ONE_WAY:
+            call.deadline = call.expiry
+        elif has_own_timeout:  # it may outlive its caller, and so all else that bounds that
+            call.deadline = now + (call.timeout or 0)
+        call.timeout = timeout
 
-        return Stream(inlet, begin, closes_with_reader=is_bare, keep_alive=self)
+    def delegate(
+        self, call: ClientCall, on_done: Callable[[Delegate], None] | None = None
+    ) -> Delegate:
+        """Make a call that is no stream for a caller who is not on the loop. Post its `start`."""
+        self._check_not_forked()
+        if self.middleware:
+            return Delegate(self.channel, call.method, partial(self._intercept, call), on_done)
+        if call.payload is None:
+            self._encode(call)
+        return Delegate(self.channel, call.method, partial(self._send, call), on_done)
 
-    def patience(self, order: Order) -> float:
-        if order.timeout is None:
+    def snapshot(self, call: ClientCall) -> None:
+        """Put the arguments beyond the reach of later changes to the caller's values."""
+        payload: Any = self._encode(call)
+        if not self.middleware:
+            if isinstance(payload, Parcel):
+                end = self.channel.end
+                payload.snapshot(end.link.share if end else None)
+            return
+        streams = []
+        if isinstance(payload, Parcel):
+            streams = payload.streams
+            payload = Received(payload.body, payload.data_view().toreadonly())
+        decoder = Decoder(self.channel.settings.limits)
+        call.args, call.kwargs, call.metadata = decoder.decode_arguments(payload, streams)
+        call.payload = None
+
+    def _timeout_of(self, call: ClientCall) -> float | None:
+        if call.timeout is None:
             return self._default_timeout
-        check_seconds("timeout", order.timeout)
-        return order.timeout
+        check_seconds("timeout", call.timeout)
+        return call.timeout
 
-    def encode(self, order: Order, *, snapshot: bool = False) -> bytes | Parcel:
+    def _check_not_forked(self) -> None:
         if self._pid != forks.pid:
-            raise _forked()
-        method, metadata = order.method, order.metadata
+            raise RuntimeError("this client was made before a fork; make a new one in this process")
+
+    def _encode(self, call: ClientCall) -> bytes | Parcel:
+        if self._pid != forks.pid:
+            self._check_not_forked()
+        method, metadata = call.method, call.metadata
         if len(method) > MAX_METHOD_NAME or not method.isprintable():
             raise RPCEncodeError(f"{method[:60]!r} is too long or too strange for a method's name")
         if metadata is not None and not (
             isinstance(metadata, dict) and all(type(key) is str for key in metadata)
         ):
             raise TypeError(f"metadata must be a dict with str keys, not {metadata!r}")
-        # A stream would outlive its reader's call.
-        streams = () if order.mode == Mode.ONE_WAY else self.stream_types
-        channel = self.channel
-        payload = channel.encoder.encode_arguments(
-            method, order.args, order.kwargs, metadata, streams
+        # A stream would outlive a one-way call's caller.
+        streams = () if call.mode == Mode.ONE_WAY else self.stream_types
+        call.payload = payload = self.channel.encoder.encode_arguments(
+            method, call.args, call.kwargs, metadata, streams
         )
-        if snapshot and isinstance(payload, Parcel):
-            connection = channel.connection
-            payload.snapshot(connection.link.share if connection else None)
+        call.size = len(payload)
+        if isinstance(payload, Parcel) and payload.streams:
+            call.sources_context = portable_context()
+            # A handler would take a spent stream for an empty one.
+            if not set(map(id, call.spent_sources or ())).isdisjoint(map(id, payload.streams)):
+                raise RPCEncodeError(
+                    f"cannot send the arguments of {method!r} again: an earlier attempt has "
+                    "spent their stream; put a fresh one in request.args"
+                )
         return payload
 
-    def copy_of(self, order: Order) -> Order:
-        """An order that later changes to the caller's values cannot reach, for middleware."""
-        payload: Any = self.encode(order)
-        streams = []
-        if isinstance(payload, Parcel):
-            streams = payload.streams
-            payload = Received(payload.body, payload.data_view().toreadonly())
-        decoder = Decoder(self.channel.settings.limits)
-        args, kwargs, metadata = decoder.decode_arguments(payload, streams)
-        return replace(order, args=args, kwargs=kwargs, metadata=metadata)
-
-    def prepare(
-        self,
-        order: Order,
-        scheduler: Scheduler,
-        time_left: float,
-        payload: bytes | Parcel | None = None,
-        inlet: Inlet | None = None,
-    ) -> Exchange:
-        if payload is None:
-            payload = self.encode(order)
-        exchange = Exchange(self.channel, order.method, payload, order.mode)
-        if order.mode == Mode.ONE_WAY:  # it may outlive its caller, and so its caller's scope
-            time_left = math.inf if order.timeout is None else order.timeout
-        if time_left != math.inf:
-            exchange.allow(time_left)
-        if not order.block:
-            exchange.block = False
-        if inlet is not None:
-            exchange.inlet = inlet
-        if isinstance(payload, Parcel) and payload.streams:
-            exchange.uploads = Uploads(exchange, payload.streams, scheduler)
-        return exchange
-
-    def relay(self, order: Order, scheduler: Scheduler, time_left: float) -> Relay:
-        if self._pid != forks.pid:
-            raise _forked()
-        body = partial(self._intercept, order, scheduler, time_left)
-        return Relay(self.channel, order.method, body)
-
-    def start(self, pending: Pending, scheduler: Scheduler, patience: float) -> None:
-        self.runtime.run(pending.start)
-
-    async def _wait(self, pending: Pending, scheduler: Scheduler, patience: float) -> Any:
+    @protected
+    async def _send(self, call: ClientCall) -> Any:
+        runtime, channel = self.runtime, self.channel
+        timeout = None if call.expiry == math.inf else call.expiry - runtime.now()
+        scope_left = runtime.time_left()
+        if scope_left != math.inf and call.mode != Mode.ONE_WAY:
+            call.deadline = min(call.deadline, runtime.now() + scope_left)
         try:
-            self.start(pending, scheduler, patience)
-            if scheduler is not BLOCKING or not pending.is_done:
-                waiter = pending.waiter = scheduler.waiter()
-                if pending.is_done:  # it may have looked for a waiter before there was one
-                    waiter.wake()
-                await waiter.wait(None if patience == math.inf else patience)
-        finally:
-            if not (is_done := pending.is_done):
-                self.runtime.run(pending.abort)
-        try:
-            if is_done:
-                return pending.result()
-            raise timed_out(pending.method, patience)
+            if scope_left > 0 and (timeout is None or timeout > 0):
+                if call.payload is None:
+                    self._encode(call)
+                waiter = call.waiter = runtime.waiter()
+                channel.submit(call)
+                await waiter.wait(timeout)
+                if call.state == "done":
+                    return call.result()
+                channel.cancel(call)
+            raise timed_out(call.method, call.timeout or 0)
         except RPCTimeout:
-            await scheduler.yield_to_deadline()
+            await runtime.yield_to_deadline()
             raise
+        finally:
+            if call.state != "done":
+                channel.cancel(call)
 
-    async def _intercept(self, order: Order, origin: Scheduler, patience: float) -> Any:
-        runtime = self.runtime
-        deadline = runtime.now() + patience
-        attempts = Attempts()
+    async def _call_from_other_loop(self, call: ClientCall, runtime: Runtime) -> Any:
+        self.set_deadline(call, runtime)
+        if (scope_left := runtime.time_left()) <= 0:
+            await runtime.yield_to_deadline()
+        if call.mode != Mode.ONE_WAY:
+            call.deadline = min(call.deadline, self.runtime.now() + scope_left)
+        call.sources_runtime = runtime
+        delegate = self.delegate(call)
+        try:
+            self.runtime.post(delegate.start)
+            await delegate.changed.wait_for(delegate.has_finished, runtime)
+            return delegate.result()
+        except RPCTimeout:
+            await runtime.yield_to_deadline()
+            raise
+        finally:
+            if not delegate.is_done:
+                self.runtime.post(delegate.cancel)
 
-        async def attempt(order: Order, _request: Request) -> Any:
-            left = deadline - runtime.now()
-            exchange = self.prepare(order, origin, min(left, runtime.time_left()))
-            attempts.add(exchange)
-            return await self._wait(exchange, runtime, left)
-
-        if patience == math.inf:
-            return await self._run_middleware(order, attempt)
-        # A little later than the call's own timeout, which middleware should get to see.
-        with anyio.move_on_after(patience + _MIDDLEWARE_LEEWAY):
-            return await self._run_middleware(order, attempt)
-        raise timed_out(order.method, patience)
-
-    async def _intercept_stream(
-        self, order: Order, origin: Scheduler, time_left: float, outer: Inlet
+    def _begin_stream(
+        self, call: ClientCall, inlet: Inlet, runtime: Runtime | None, is_scoped: bool
     ) -> None:
-        runtime = self.runtime
-        deadline = runtime.now() + time_left
-        handover = Handover(outer)
-        attempts = Attempts()
+        self.set_deadline(call, runtime)
+        if is_scoped and runtime is not None:
+            call.deadline = min(call.deadline, self.runtime.now() + runtime.time_left())
+        if runtime is not self.runtime:
+            call.sources_runtime = runtime
+        if isinstance(inlet, MergedInlet):
+            body = partial(self._run_middleware, call, partial(self._attempt_stream, inlet))
+            delegate = Delegate(self.channel, call.method, body, lambda done: inlet.end(done.error))
+            inlet.on_abandon = delegate.cancel
+        else:
+            if call.payload is None:
+                self._encode(call)
+            call.inlet = inlet
+            inlet.on_abandon = partial(self.channel.cancel, call)
+            if runtime is self.runtime:
+                self.channel.submit(call)
+                return
+            # Through a task, like this thread's other calls, so that it overtakes none of them.
+            body = partial(self._submit_stream, call)
+            delegate = Delegate(self.channel, call.method, body, partial(_end_if_failed, inlet))
+        if not inlet.has_ended:  # another thread may have closed it meanwhile
+            self.runtime.run(delegate.start)
 
-        async def attempt(order: Order, request: Request) -> None:
-            transform = request._item_transform()
-            inner = Inlet(runtime, order.method)
-            exchange = self.prepare(order, origin, deadline - runtime.now(), inlet=inner)
-            attempts.add(exchange)
-            inner.on_abandon = exchange.abort
-            exchange.start()
-            async with Stream[Any](inner) as items:
-                outer.mark_sent()
-                async for item in items:
-                    await handover.put(transform(item))
+    async def _submit_stream(self, call: ClientCall) -> None:
+        if call.state == "unsent":
+            self.channel.submit(call)
 
-        await self._run_middleware(order, attempt)
+    async def _intercept(self, call: ClientCall) -> Any:
+        if call.expiry == math.inf:
+            return await self._run_middleware(call, self._attempt)
+        # A little later than the call's own timeout, which middleware should get to see.
+        with anyio.move_on_after(call.expiry - self.runtime.now() + _MIDDLEWARE_LEEWAY):
+            return await self._run_middleware(call, self._attempt)
+        raise timed_out(call.method, call.timeout or 0)
 
-    async def _run_middleware(self, order: Order, attempt: Callable[[Order, Request], Any]) -> Any:
-        request = Request(
-            "client",
-            order.method,
-            list(order.args),
-            dict(order.kwargs),
-            dict(order.metadata or {}),
-            order.mode == Mode.STREAM,
-        )
+    def _attempt(self, call: ClientCall, request: Request) -> Awaitable[Any]:
+        return self._send(call)
 
-        def proceed() -> Any:
-            args, kwargs, metadata = request.args, request.kwargs, request.metadata
-            return attempt(replace(order, args=args, kwargs=kwargs, metadata=metadata), request)
+    @protected
+    async def _attempt_stream(
+        self, merged: MergedInlet, call: ClientCall, request: Request
+    ) -> None:
+        """The reader takes this attempt's items itself. We only wait until it has had them all."""
+        inlet = call.inlet = Inlet(self.runtime, call.method, merged.changed)
+        if (transform := request._item_transform()) is not None:
+            context = portable_context()
+            inlet.transform = lambda item: context.copy().run(transform, item)
+        inlet.on_abandon = partial(self.channel.cancel, call)
+        call.on_sent = merged.mark_sent
+        call.deadline = min(call.deadline, self.runtime.now() + self.runtime.time_left())
+        self._encode(call)
+        merged.sources += (inlet,)
+        try:
+            self.channel.submit(call)
+            await merged.changed.wait_for(inlet.is_used_up, self.runtime)
+            if merged.has_ended:  # the reader has left, and middleware is to see a cancellation
+                await self.runtime.checkpoint()
+            if inlet.error is not None:
+                raise inlet.error
+        finally:
+            merged.sources = tuple(source for source in merged.sources if source is not inlet)
+            inlet.close()
+
+    async def _run_middleware(
+        self, call: ClientCall, attempt: Callable[[ClientCall, Request], Awaitable[Any]]
+    ) -> Any:
+        arguments = list(call.args), dict(call.kwargs), dict(call.metadata or {})
+        request = Request("client", call.method, *arguments, call.mode == Mode.STREAM)
+        call.spent_sources = []
+
+        def proceed() -> Awaitable[Any]:
+            return attempt(
+                call.with_arguments(request.args, request.kwargs, request.metadata), request
+            )
 
         return await run_chain(self.middleware, request, proceed)
+
+
+def _end_if_failed(inlet: Inlet, delegate: Delegate) -> None:
+    if delegate.error is not None:
+        inlet.end(delegate.error)

@@ -1,43 +1,46 @@
-"""A client's whole life: one connection after another, and the calls that wait for one."""
+"""A client's whole life: one connection after another, and the calls that wait for one.
+
+The dialer task dials, holds the connection's nursery until the connection ends, fails the calls
+that were on it, and dials again. Calls never wait for a second connection: while the channel is
+"lost", they fail at once with the error that ended the last one.
+"""
 
 import logging
-import math
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
 from .._codec import Encoder
-from .._errors import (
-    ProtocolError,
-    RPCAuthError,
-    RPCCancelled,
-    RPCConnectionLost,
-    RPCEncodeError,
-    RPCError,
-)
-from .._failures import overloaded, timed_out, to_error
+from .._errors import ProtocolError, RPCAuthError, RPCCancelled, RPCConnectionLost, RPCError
+from .._failures import overloaded, summarize, to_error
 from .._options import ClientSettings
 from .._protocol import Code, Failure, Mode
-from .._runtime import Cancellable, Runtime, Signal, Task
-from .._transport import Address, Dialer, make_dialer
-from .backlog import Backlog
-from .connection import ClientEnd
-from .exchange import Exchange
+from .._runtime import Condition, Nursery, Task
+from .._transport import Address, make_dialer
+from .call import Backlog, ClientCall
+from .end import ClientEnd, MakeError
 
 logger = logging.getLogger("trpc")
 
 State = Literal["connecting", "ready", "lost", "closed"]
-# Makes the error for one call, given whether that call had been sent.
-Verdict = Callable[[bool], RPCError]
-# Asked when a connection is lost. Says what became of a server that will never be back.
-Obituary = Callable[[], Awaitable[str | None]]
+Step = Literal["connect", "lose", "close"]
+
+# A step that has no entry does not happen.
+_NEXT_STATE: dict[State, dict[Step, State]] = {
+    "connecting": {"connect": "ready", "lose": "lost", "close": "closed"},
+    "ready": {"lose": "lost", "close": "closed"},
+    "lost": {"connect": "ready", "lose": "lost", "close": "closed"},
+    "closed": {},
+}
+
+# Asked when a connection is lost. It says how the server's process ended, if it has.
+AskIfDead = Callable[[], Awaitable[str | None]]
 
 # Nothing announces that a server has appeared, so the client has to ask.
 _FIRST_REDIAL = 0.005
 _SLOWEST_REDIAL = 0.25
-_PATIENCE_BEFORE_LOGGING = 2.0
+_WAIT_BEFORE_LOGGING = 2.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,48 +56,57 @@ def _lost(message: str, cause: BaseException | None, was_sent: bool) -> RPCError
     return RPCConnectionLost(message, cause, may_have_run=was_sent)
 
 
+def _cancelled(message: str, was_sent: bool) -> RPCError:
+    return RPCCancelled(message, may_have_run=was_sent)
+
+
+def _reported(failure: Failure, was_sent: bool) -> RPCError:
+    return to_error(failure, was_sent=was_sent)
+
+
 class Channel:
     """Its methods run on the loop. Its attributes may be read from anywhere."""
 
     def __init__(
         self,
-        runtime: Runtime,
-        address: str,
-        dialer: Dialer,
+        nursery: Nursery,
+        address: Address,
         settings: ClientSettings,
-        obituary: Obituary | None = None,
+        ask_if_dead: AskIfDead | None = None,
     ) -> None:
-        self.runtime = runtime
-        self.address = address
+        self.nursery = nursery
+        self.runtime = nursery.runtime
+        self.address = str(address)
         self.settings = settings
         self.encoder = self._first_encoder = Encoder(settings.limits, provisional=True)
         self.state: State = "connecting"
-        self.changed = Signal()
+        self.changed = Condition()
         self.backlog = Backlog()
-        self.connection: ClientEnd | None = None  # only while it is ready
-        # Why new calls fail at once, if they do.
-        self.verdict: Verdict | None = None
-        # Tasks that run middleware for callers that cannot, and how to stop each.
-        self.relays: dict[Callable[[BaseException], None], None] = {}
-        self._dialer = dialer
-        self._obituary = obituary
-        self._dial_task: Task | None = None
+        self.end: ClientEnd | None = None  # from its handshake until it has closed
+        #: Why new calls fail at once, if they do.
+        self.make_error: MakeError | None = None
+        #: Whether the first attempt has found a listener, or has found that there is none.
+        self.has_dialled = False
+        #: Whether the dialer has ended.
+        self.is_over = False
+        #: The thread that is blocked in `RPCClient.close`, if any.
+        self.closing_thread: int | None = None
+        self._dialer = make_dialer(address, settings.transport)
+        self._ask_if_dead = ask_if_dead
         self._dial_error: OSError | None = None
-        self._starting_over: ClientEnd | None = None
-        self._is_over = False
-        self._is_impatient = False
-        self._is_admitting = False
-        self._connect_timer: Cancellable | None = None
+        self._listeners_reached = 0
+        self._should_dial_now = False
+        self._is_timing_calls = False
         self._has_logged_wait = False
         self._dropped_replies = 0
         self._connections_made = 0
+        self._dialer_task = nursery.start(self._keep_connected, "dialer")
 
     def statistics(self) -> ConnectionStatistics:
         in_flight = buffered = dropped = 0
-        if (connection := self.connection) is not None:
-            session = connection.session
-            in_flight, dropped = len(session.calls), session.dropped_replies
-            buffered = session.outbox.small_bytes + session.outbox.large_bytes
+        if (end := self.end) is not None:
+            in_flight, dropped = len(end.session.calls), end.session.dropped_replies
+            buffered = end.session.outbox.small_bytes + end.session.outbox.large_bytes
         return ConnectionStatistics(
             in_flight,
             self.backlog.count,
@@ -103,240 +115,62 @@ class Channel:
             self._connections_made,
         )
 
-    def submit(self, exchange: Exchange) -> None:
-        connection = self.connection
-        if exchange.is_done:
-            return
-        if self.verdict is not None:
-            exchange.settle(self.verdict(False))
-        elif connection and not self.backlog.count and connection.can_send(exchange.size):
-            self._send(connection, exchange)
+    def submit(self, call: ClientCall) -> None:
+        end = self.end
+        if call.parent is not None:
+            call.parent.nested_calls.add(call)
+        if self.make_error is not None:
+            call.end(self.make_error(False))
+        elif end is not None and not self.backlog.count and end.can_send(call.size):
+            end.send(call)
         else:
-            self.backlog.add(exchange)
-            self.admit_waiting()
-            if connection is None:
-                self._await_connection(exchange)
-            if not exchange.block and (connection or self._is_backlog_full()):
-                self._refuse_if_waiting(exchange)
+            self.backlog.add(call)
+            if end is None:
+                self._wait_for_first_connection(call)
+            else:
+                end.admit_waiting()
+            is_ready = end is not None and not end.is_closed
+            if not call.block and (is_ready or self._is_backlog_full()):
+                self._refuse_if_waiting(call)
 
-    def withdraw(self, exchange: Exchange) -> None:
-        if exchange.connection is not None and exchange.id is not None:
-            exchange.connection.cancel(exchange.id)
-        else:
-            self.backlog.discard(exchange)
-            self.admit_waiting()
-
-    def admit_waiting(self) -> None:
-        connection = self.connection
-        if not self.backlog.count or connection is None or self._is_admitting:
+    def cancel(self, call: ClientCall, error: BaseException | None = None) -> None:
+        if isinstance(call.connection, ClientEnd):
+            call.connection.cancel(call, error)
             return
-        self._is_admitting = True
-        try:
-            while not connection.is_closed and (exchange := self.backlog.take_next(connection)):
-                self._send(connection, exchange)
-        finally:
-            self._is_admitting = False
+        self.backlog.discard(call)
+        call.end(error)
+        if self.end is not None:
+            self.end.admit_waiting()
 
     def close(self) -> None:
-        """Fail every call now. The dialling task then says goodbye, and ends."""
-        if self.state == "closed":
-            return
-        message = f"the client of {self.address} was closed"
-        for abort in list(self.relays):
-            abort(RPCCancelled(message))
-        self._fail_calls("closed", lambda was_sent: RPCCancelled(message, may_have_run=was_sent))
-        if self._dial_task is not None:
-            self._dial_task.cancel()
+        """Fail every call now. The dialer then delivers the one-way calls, and ends."""
+        self._close_with(partial(_cancelled, f"the client of {self.address} was closed"))
 
-    def start_over(self, connection: ClientEnd) -> None:
-        """Replace a connection whose state is in doubt. New calls wait, as for the first."""
-        self._starting_over = connection
-        connection.close()
+    def on_crash(self, error: BaseException) -> None:
+        message = f"the client of {self.address} failed: {summarize(error)}"
+        self._close_with(partial(_lost, message, error))
 
-    def on_ready(self, connection: ClientEnd) -> None:
-        if self.state == "closed":
+    async def wait_closed(self) -> None:
+        await self.changed.wait_for(lambda: self.is_over, self.runtime)
+
+    def on_ready(self, end: ClientEnd) -> None:
+        if not self._take("connect"):
             return
-        self.connection = connection
-        self.encoder = connection.encoder
-        self.verdict = None
-        self.state = "ready"
+        self.end, self.encoder, self.make_error = end, end.encoder, None
         self._connections_made += 1
-        self._stop_connect_timer()
         self.changed.notify()
-        self.admit_waiting()
-        for exchange in self.backlog:
-            if not exchange.block:
-                self._refuse_if_waiting(exchange)
+        end.admit_waiting()
+        for call in self.backlog:
+            if not call.block:
+                self._refuse_if_waiting(call)
 
-    def on_closed(self, connection: ClientEnd) -> None:
-        if connection is self.connection:
-            # Calls wait in the backlog for the moment that it takes to find out why.
-            self.connection = None
-            self.encoder = self._first_encoder
-            self._dropped_replies += connection.session.dropped_replies
-        self.changed.notify()
+    def on_drain(self, failure: Failure) -> None:
+        self._refuse_calls("lose", partial(_reported, failure))
 
-    async def keep_connected(self, task: Task) -> None:
-        pause = _FIRST_REDIAL
-        try:
-            while self.state != "closed":
-                connection = await self._dial(task)
-                if connection is not None:
-                    if await self._serve_until_lost(connection):
-                        await self.changed.wait_for(lambda: self.state == "closed", self.runtime)
-                    if connection.session.is_ready:
-                        pause = _FIRST_REDIAL
-                self._is_impatient = False
-                await self.changed.wait_for(
-                    lambda: self.state == "closed" or self._is_impatient,
-                    self.runtime,
-                    pause,
-                )
-                pause = min(2 * pause, _SLOWEST_REDIAL)
-        finally:
-            self._dial_task = None
-            self.close()
-            self._dialer.close()
-            self._is_over = True
-            self.changed.notify()
-
-    async def wait_closed(self, timeout: float | None) -> None:
-        await self.changed.wait_for(lambda: self._is_over, self.runtime, timeout)
-
-    async def _dial(self, task: Task) -> ClientEnd | None:
-        self._dial_task = task
-        try:
-            link = await self._dialer.dial(self.runtime)
-        except RPCAuthError as error:
-            self._fail_calls("lost", partial(lambda text, _: RPCAuthError(text), str(error)))
-        except ProtocolError as error:
-            self._fail_calls("lost", partial(_lost, f"cannot use {self.address}: {error}", None))
-        except OSError as error:
-            self._dial_error = error.with_traceback(None)
-            if self._obituary and self.verdict is None and (death := await self._obituary()):
-                self._fail_calls("lost", partial(_lost, death, ChildProcessError(death)))
-        else:
-            connection = ClientEnd(self, link)
-            connection.start()
-            return connection
-        finally:
-            self._dial_task = None
-        return None
-
-    async def _serve_until_lost(self, connection: ClientEnd) -> bool:
-        """Returns whether it is pointless to dial again."""
-        try:
-            await self.changed.wait_for(
-                lambda: connection.is_closed or self.state == "closed", self.runtime
-            )
-            if self.state == "closed":
-                await self._deliver_one_way_calls(connection)
-                return True
-            if connection is self._starting_over:
-                self._starting_over = None
-                self.state = "connecting"
-                return False
-            reason = connection.close_reason
-            death = None
-            if (goodbye := connection.goodbye) is not None:
-                verdict: Verdict = lambda was_sent: to_error(goodbye, was_sent=was_sent)  # noqa: E731
-            elif connection.session.is_ready or isinstance(reason, ProtocolError):
-                death = self._obituary and await self._obituary()
-                message = death or f"the connection to {self.address} was lost: {reason}"
-                verdict = partial(_lost, message, ChildProcessError(death) if death else reason)
-            else:
-                return False
-            self._fail_calls("lost", verdict, connection)
-            return bool(death)
-        finally:
-            if self.verdict is not None:
-                _fail_sent_calls(connection, self.verdict)
-            connection.close()
-
-    async def _deliver_one_way_calls(self, connection: ClientEnd) -> None:
-        if connection.is_closed or Mode.ONE_WAY not in connection.session.calls.values():
-            return
-        connection.session.say_goodbye(Failure(Code.CANCELLED, "the client was closed"))
-        connection.flush()
-        patience = self.settings.close_timeout
-        if not await self.changed.wait_for(lambda: connection.is_closed, self.runtime, patience):
-            logger.warning(
-                "%s did not confirm %d one-way calls within %g s; they may be lost",
-                self.address,
-                list(connection.session.calls.values()).count(Mode.ONE_WAY),
-                patience,
-            )
-
-    def _send(self, connection: ClientEnd, exchange: Exchange) -> None:
-        if type(exchange.payload) is not bytes:
-            try:
-                connection.encoder.check(exchange.payload, exchange.method)
-            except RPCEncodeError as error:
-                exchange.settle(error)
-                return
-        if exchange.deadline != math.inf and exchange.deadline <= self.runtime.now():
-            exchange.settle(timed_out(exchange.method, exchange.allowance))
-        else:
-            connection.send(exchange)
-
-    def _fail_calls(self, state: State, verdict: Verdict, lost: ClientEnd | None = None) -> None:
-        if self.state == "closed":
-            return
-        self.state = state
-        self.verdict = verdict
-        self._stop_connect_timer()
-        for exchange in self.backlog:
-            self.backlog.discard(exchange)
-            exchange.settle(verdict(False))
-        if (connection := lost or self.connection) is not None:
-            _fail_sent_calls(connection, verdict)
-        self.changed.notify()
-
-    def _is_backlog_full(self) -> bool:
-        limits, backlog = self.settings.limits, self.backlog
-        return backlog.count > limits.max_in_flight or (
-            backlog.count > 1 and backlog.size > limits.max_buffered_bytes
-        )
-
-    def _refuse_if_waiting(self, exchange: Exchange) -> None:
-        if exchange.id is None:
-            limits = self.connection.session.limits if self.connection else self.settings.limits
-            exchange.abort(
-                overloaded(
-                    f"{exchange.method!r} was not sent: the connection to {self.address} is at "
-                    f"max_in_flight={limits.max_in_flight} or "
-                    f"max_buffered_bytes={limits.max_buffered_bytes}"
-                )
-            )
-
-    def _await_connection(self, exchange: Exchange) -> None:
-        exchange.waiting_since = self.runtime.now()
-        if self._connect_timer is None:
-            self._is_impatient = True
-            self.changed.notify()
-            self._on_connect_timer()
-
-    def _stop_connect_timer(self) -> None:
-        if self._connect_timer is not None:
-            self._connect_timer.cancel()
-            self._connect_timer = None
-
-    def _on_connect_timer(self) -> None:
-        """One timer serves all the waiting calls: it is set for the one that has waited longest."""
-        self._connect_timer = None
-        limit = self.settings.connect_timeout
-        for exchange in self.backlog:
-            waited = self.runtime.now() - exchange.waiting_since
-            if waited >= limit:
-                exchange.abort(self.no_server_came())
-                continue
-            if waited >= _PATIENCE_BEFORE_LOGGING and not self._has_logged_wait:
-                self._has_logged_wait = True
-                logger.warning("still waiting for a server at %s", self.address)
-            until = limit if self._has_logged_wait else min(limit, _PATIENCE_BEFORE_LOGGING)
-            pause = max(until - waited, 0.001)
-            self._connect_timer = self.runtime.call_later(pause, self._on_connect_timer)
-            return
+    def linger(self, thread: int | None) -> float:
+        """How long to wait for a stopped upload on a thread's loop, which `close` may block."""
+        is_blocked = thread is not None and thread == self.closing_thread
+        return 0 if is_blocked else self.settings.close_timeout
 
     def no_server_came(self) -> RPCError:
         detail = f" ({self._dial_error})" if self._dial_error else ""
@@ -346,23 +180,164 @@ class Channel:
         )
         return _lost(message, self._dial_error or TimeoutError("nobody answered"), False)
 
+    def _take(self, step: Step) -> bool:
+        state = _NEXT_STATE[self.state].get(step)
+        self.state = state or self.state
+        return state is not None
 
-def _fail_sent_calls(connection: ClientEnd, verdict: Verdict) -> None:
-    for id, exchange in list(connection.exchanges.items()):
-        if not exchange.is_done:  # a one-way call is, and stays on its way
-            connection.cancel(id)
-            exchange.settle(verdict(exchange.is_sent))
+    def _is_closed(self) -> bool:
+        return self.state == "closed"
 
+    def _close_with(self, make_error: MakeError) -> None:
+        if not self._refuse_calls("close", make_error):
+            return
+        if self.end is None:
+            self._dialer_task.cancel()
+        else:
+            self.end.fail_calls(make_error)
+            self.end.changed.notify()
 
-async def open_channel(
-    runtime: Runtime,
-    stack: AsyncExitStack,
-    address: Address,
-    settings: ClientSettings,
-    obituary: Obituary | None = None,
-) -> Channel:
-    dialer = make_dialer(address, settings.transport)
-    channel = Channel(runtime, str(address), dialer, settings, obituary)
-    runtime.start(channel.keep_connected)
-    stack.callback(channel.close)
-    return channel
+    def _refuse_calls(self, step: Step, make_error: MakeError) -> bool:
+        """Fail the calls that wait, and all new ones."""
+        if not self._take(step):
+            return False
+        self.make_error = make_error
+        for call in self.backlog:
+            self.backlog.discard(call)
+            call.end(make_error(False))
+        self.changed.notify()
+        return True
+
+    async def _keep_connected(self, task: Task) -> None:
+        pause = _FIRST_REDIAL
+        try:
+            while not self._is_closed():
+                end = await self._dial()
+                if end is not None:
+                    if await self._serve_until_lost(end):
+                        await self.changed.wait_for(self._is_closed, self.runtime)
+                    if end.session.is_ready:
+                        pause = _FIRST_REDIAL
+                self._should_dial_now = False
+                await self.changed.wait_for(
+                    lambda: self._is_closed() or self._should_dial_now, self.runtime, pause
+                )
+                pause = min(2 * pause, _SLOWEST_REDIAL)
+        except Exception as error:
+            self.runtime.on_crash(error)  # before the callers are told that we have closed
+        finally:
+            self.close()
+            self._dialer.close()
+            self.is_over = self.has_dialled = True
+            self.changed.notify()
+
+    async def _dial(self) -> ClientEnd | None:
+        reached_before = self._listeners_reached
+        try:
+            return ClientEnd(self, await self._dialer.dial(self.runtime, self._on_reached))
+        except RPCAuthError as error:
+            self._refuse_calls("lose", partial(lambda text, _: RPCAuthError(text), str(error)))
+        except ProtocolError as error:
+            self._refuse_calls("lose", partial(_lost, f"cannot use {self.address}: {error}", None))
+        except OSError as error:
+            self._dial_error = error.with_traceback(None)
+            has_left = isinstance(error, ConnectionRefusedError | FileNotFoundError) and (
+                0 < reached_before == self._listeners_reached
+            )
+            if (
+                self._ask_if_dead
+                and self.make_error is None
+                and (death := await self._ask_if_dead())
+            ):
+                self._refuse_calls("lose", partial(_lost, death, ChildProcessError(death)))
+            elif has_left and self.state == "connecting":
+                message = f"the server at {self.address} shut down before it had greeted us"
+                self._refuse_calls("lose", partial(_cancelled, message))
+        self.has_dialled = True
+        self.changed.notify()
+        return None
+
+    def _on_reached(self) -> None:
+        self._listeners_reached += 1
+        self.has_dialled = True
+        self.changed.notify()
+
+    async def _serve_until_lost(self, end: ClientEnd) -> bool:
+        """Returns whether it is pointless to dial again."""
+        death = None
+        async with end.running():
+            try:
+                await end.changed.wait_for(lambda: end.is_closed or self._is_closed(), self.runtime)
+                if self._is_closed():
+                    await self._deliver_one_way_calls(end)
+                elif end.goodbye is not None:
+                    self._refuse_calls("lose", partial(_reported, end.goodbye))
+                elif end.session.is_ready or isinstance(end.close_reason, ProtocolError):
+                    # Calls wait in the backlog for the moment that it takes to find out why.
+                    death = self._ask_if_dead and await self._ask_if_dead()
+                    message = f"the connection to {self.address} was lost: {end.close_reason}"
+                    cause = ChildProcessError(death) if death else end.close_reason
+                    self._refuse_calls("lose", partial(_lost, death or message, cause))
+            finally:
+                if self.make_error is not None:
+                    end.fail_calls(self.make_error)
+            self.end, self.encoder = None, self._first_encoder
+            self._dropped_replies += end.session.dropped_replies
+        return bool(death)
+
+    async def _deliver_one_way_calls(self, end: ClientEnd) -> None:
+        if end.is_closed or Mode.ONE_WAY not in end.session.calls.values():
+            return
+        end.session.say_goodbye(Failure(Code.CANCELLED, "the client was closed"))
+        end.flush()
+        timeout = self.settings.close_timeout
+        if not await end.changed.wait_for(lambda: end.is_closed, self.runtime, timeout):
+            logger.warning(
+                "%s did not confirm %d one-way calls within %g s; they may be lost",
+                self.address,
+                list(end.session.calls.values()).count(Mode.ONE_WAY),
+                timeout,
+            )
+
+    def _is_backlog_full(self) -> bool:
+        limits, backlog = self.settings.limits, self.backlog
+        return backlog.count > limits.max_in_flight or (
+            backlog.count > 1 and backlog.size > limits.max_buffered_bytes
+        )
+
+    def _refuse_if_waiting(self, call: ClientCall) -> None:
+        if call.state == "unsent":
+            limits = self.end.session.limits if self.end else self.settings.limits
+            message = (
+                f"{call.method!r} was not sent: the connection to {self.address} is at "
+                f"max_in_flight={limits.max_in_flight} or "
+                f"max_buffered_bytes={limits.max_buffered_bytes}"
+            )
+            self.cancel(call, overloaded(message))
+
+    def _wait_for_first_connection(self, call: ClientCall) -> None:
+        call.waiting_since = self.runtime.now()
+        if not self._is_timing_calls:
+            self._is_timing_calls = self._should_dial_now = True
+            self.changed.notify()
+            self.nursery.start(self._time_waiting_calls, "connect timer")
+
+    async def _time_waiting_calls(self, task: Task) -> None:
+        """One timer serves all the waiting calls: it is set for the one that has waited longest."""
+        limit = self.settings.connect_timeout
+        while self.state == "connecting" and self.backlog.count:
+            now = self.runtime.now()
+            for call in self.backlog:
+                if now < call.waiting_since + limit:
+                    break
+                self.cancel(call, self.no_server_came())
+            else:
+                break
+            if now >= call.waiting_since + _WAIT_BEFORE_LOGGING and not self._has_logged_wait:
+                self._has_logged_wait = True
+                logger.warning("still waiting for a server at %s", self.address)
+            wait = limit if self._has_logged_wait else min(limit, _WAIT_BEFORE_LOGGING)
+            await self.changed.wait_for(
+                lambda: self.state != "connecting", self.runtime, call.waiting_since + wait - now
+            )
+        self._is_timing_calls = False

@@ -1,17 +1,16 @@
 """`connect`, the client that it gives, and `connection`, the view behind that client."""
 
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any, ClassVar, TypeVar, Unpack, overload
 
 from .._options import ClientSettings, ConnectOptions
-from .._runtime import Opener, OwningBlock, Runtime
-from .._stream import scheduler_for_task
+from .._runtime import Block, Nursery, runtime_for_task
 from .._transport import Address
-from .call import RemoteCall, UnsentCall
 from .caller import Caller
-from .channel import Channel, ConnectionStatistics, State, open_channel
+from .channel import Channel, ConnectionStatistics, State
+from .verbs import CallBuilder
 
 Service = TypeVar("Service")
 
@@ -20,7 +19,7 @@ class Proxy:
     """Turns names into calls."""
 
     _caller: Caller
-    _call_type: ClassVar[type[RemoteCall]] = UnsentCall
+    _call_type: ClassVar[type[CallBuilder]] = CallBuilder
     __iter__ = None  # or Python would iterate by way of __getitem__
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
@@ -75,15 +74,15 @@ class ClientConnection:
         Until the first connection, it fails as a call would. Later it waits without limit.
         """
         channel = self._channel
-        scheduler = scheduler_for_task(channel.runtime)
-        await scheduler.checkpoint()
+        runtime = runtime_for_task(channel.runtime)
+        await runtime.checkpoint()
         is_first = not channel.statistics().connections_made
         ends = ("ready", "closed", "lost") if is_first else ("ready", "closed")
-        patience = channel.settings.connect_timeout if is_first else None
-        if not await channel.changed.wait_for(lambda: channel.state in ends, scheduler, patience):
+        timeout = channel.settings.connect_timeout if is_first else None
+        if not await channel.changed.wait_for(lambda: channel.state in ends, runtime, timeout):
             raise channel.no_server_came()
-        if (verdict := channel.verdict) is not None:
-            raise verdict(False)
+        if (make_error := channel.make_error) is not None:
+            raise make_error(False)
 
     async def describe(self) -> dict[str, Any]:
         """The server's `methods`, and the `calls` that it is running now."""
@@ -121,11 +120,13 @@ def connect(
     if not isinstance(service, type | None):
         raise TypeError("the second argument of connect is a service's class; pass a key as key=")
     settings, parsed = ClientSettings.parse(options), Address.parse(address)
-    return open_client(partial(open_channel, address=parsed, settings=settings))
+    return client_block(parsed, settings)
 
 
-def open_client(opener: Opener[Channel]) -> OwningBlock[Client]:
-    async def open_and_wrap(runtime: Runtime, stack: AsyncExitStack) -> Client:
-        return Client(Caller(await opener(runtime, stack)))
+def client_block(address: Address, settings: ClientSettings) -> Block[Client]:
+    async def run_client(nursery: Nursery, block: Block[Client]) -> None:
+        channel = Channel(nursery, address, settings)
+        block.started(Client(Caller(channel)), channel.close, channel.on_crash)
+        await channel.wait_closed()
 
-    return OwningBlock(open_and_wrap)
+    return Block(f"client of {address}", run_client)

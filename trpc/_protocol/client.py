@@ -1,30 +1,25 @@
 """The calling end. A call is live from its CALL until its one RESULT, END or ERROR."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, ClassVar
 
-from .._codec import Parcel, Received
+from .._codec import Parcel
 from .._errors import ProtocolError
-from .._limits import Limits
-from .messages import CALL, CANCEL, END, ERROR, HELLO, RESULT, WELCOME, Failure, Mode
+from .._limits import LARGE, Limits
+from . import events
+from .events import Event
+from .messages import CALL, CANCEL, DRAIN, END, ERROR, FEATURES, HELLO, RESULT, Failure, Mode
 from .outbox import Carrier
-from .session import Events, Handlers, Session, Window
-
-_CANCELLED = -1
-
-
-class ClientEvents(Events, Protocol):
-    def on_result(self, id: int, payload: bytes | Received) -> None: ...
-
-    def on_error(self, id: int, failure: Failure) -> None: ...
+from .session import Readers, Session, Window
+from .states import CALL_STATES, CANCELLED, ENDED
 
 
 class ClientSession(Session):
-    _events: ClientEvents
-
-    def __init__(self, events: ClientEvents, limits: Limits, carrier: Carrier) -> None:
-        super().__init__(events, limits, carrier, WELCOME)
-        # The mode of each live call. One that was cancelled stays until the server has ended it.
+    def __init__(
+        self, limits: Limits, carrier: Carrier, features: frozenset[str] = FEATURES
+    ) -> None:
+        super().__init__(limits, carrier, features)
+        self.state = "awaiting welcome"
+        # The state of each live call. One that was cancelled stays until the server has ended it.
         self.calls: dict[int, int] = {}
         self._stream_counts: dict[int, int] = {}
         self._next_id = 0
@@ -40,84 +35,87 @@ class ClientSession(Session):
         mode: int,
         time_left: float | None = None,
         streams: int = 0,
-        on_sent: Callable[[], None] | None = None,
+        window: int | None = None,
     ) -> int:
-        """Returns the call's id. Its stream arguments take the ids that follow."""
+        """Returns the call's id. Its stream arguments take the ids that follow.
+
+        `window` lowers a stream's first credit of items, and needs the feature of that name.
+        """
         id = self._next_id
         self._next_id += 1 + streams
         self.calls[id] = mode
+        message = [CALL, id, None, 0, method, mode, time_left, streams]
         if mode == Mode.STREAM:
-            self.incoming[id] = self._full_window()
+            self.incoming[id] = self._first_window(window)
+            if window is not None:
+                message.append(window)
         if streams:
             self._stream_counts[id] = streams
             # Without credit until the handler reads, so no item can overtake its call.
             self.outgoing.update({id + 1 + index: Window() for index in range(streams)})
-        message = [CALL, id, None, 0, method, mode, time_left, streams]
-        self.outbox.put_payload(message, payload, on_sent)
+        size = len(payload)
+        self._call_bytes[size > LARGE] += size
+        self.outbox.put_payload(message, payload)
         return id
 
     def cancel(self, id: int) -> None:
-        if self.calls.get(id, _CANCELLED) == _CANCELLED:
+        """That may make room."""
+        state = CALL_STATES[self.calls.get(id, ENDED)].get(CANCEL)
+        if state is None:
             return
         self._end_streams(id)
-        if self.outbox.holds(id):
+        if self.outbox.withdraw(id):
             del self.calls[id]  # the server has not heard of it
-            self._withdraw(id)
+            self._cap_call_bytes()
         else:
-            self.calls[id] = _CANCELLED
+            self.calls[id] = state
             self.outbox.put([CANCEL, id])
 
     def end_stream(self, id: int) -> None:
         if self.outgoing.pop(id, None) is not None:
             self.outbox.put_in_turn(id, [END, id])
 
-    def _handlers_when_ready(self) -> Handlers:
-        return super()._handlers_when_ready() | {
-            RESULT: self._on_result,
-            END: self._on_end,
-            ERROR: self._on_error,
-            CANCEL: self._on_cancel,
-        }
-
     def _end_streams(self, id: int) -> None:
         self.incoming.pop(id, None)
         for stream in range(id + 1, id + 1 + self._stream_counts.pop(id, 0)):
             self.stop_sending(stream)
 
-    def _retire(self, id: int, *modes: int) -> bool:
-        """End a call that may be of `modes`. Returns whether anyone still waits for it."""
-        mode = self.calls.pop(id, None)
-        if mode is None:
-            return False
-        if mode == _CANCELLED:
-            self._events.on_room()
-            return False
-        if mode not in modes or self.outbox.holds(id):
+    def _on_answer(self, id: int, kind: int, event: Event) -> Event | None:
+        state = self.calls.pop(id, ENDED)
+        if state in (CANCELLED, ENDED):
+            # An END is how the server confirms a cancellation.
+            self.dropped_replies += kind != END or state == ENDED
+            return events.Room() if state == CANCELLED else None
+        if kind not in CALL_STATES[state] or self.outbox.holds(id):
             raise ProtocolError(f"the reply to call {id} does not fit it")
-        if mode == Mode.STREAM or self._stream_counts:
+        if state == Mode.STREAM or self._stream_counts:
             self._end_streams(id)
-        return True
+        return event
 
-    def _on_result(self, id: int, body: bytes | None, data_size: int) -> None:
+    def _on_result(self, id: int, body: bytes | None, data_size: int) -> Event | None:
         payload = self._inbox.take_payload(body, data_size, self.limits.max_message_size)
         self.release(len(payload))
-        if self._retire(id, Mode.UNARY):
-            self._events.on_result(id, payload)
-        else:
-            self.dropped_replies += 1
+        return self._on_answer(id, RESULT, events.Result(id, payload))
 
-    def _on_end(self, id: int) -> None:
-        self.dropped_replies += id not in self.calls
-        if self._retire(id, Mode.STREAM, Mode.ONE_WAY):
-            self._events.on_end(id)
+    def _on_end(self, id: int) -> Event | None:
+        return self._on_answer(id, END, events.End(id))
 
-    def _on_error(self, id: int, *failure: Any) -> None:
-        if self._retire(id, Mode.UNARY, Mode.STREAM, Mode.ONE_WAY):
-            self._events.on_error(id, Failure(*failure))
-        else:
-            self.dropped_replies += 1
+    def _on_error(self, id: int, *failure: Any) -> Event | None:
+        return self._on_answer(id, ERROR, events.Error(id, Failure(*failure)))
 
-    def _on_cancel(self, id: int) -> None:
-        if id not in self.calls:  # only a stream argument is the server's to cancel
-            self.stop_sending(id)
-            self._events.on_cancel(id)
+    def _on_cancel(self, id: int) -> Event | None:
+        if id in self.calls:  # only a stream argument is the server's to cancel
+            return None
+        self.stop_sending(id)
+        return events.Cancel(id)
+
+    def _on_drain(self, *failure: Any) -> Event:
+        return events.Drain(Failure(*failure))
+
+    _readers: ClassVar[Readers] = Session._readers | {
+        RESULT: _on_result,
+        END: _on_end,
+        ERROR: _on_error,
+        CANCEL: _on_cancel,
+        DRAIN: _on_drain,
+    }

@@ -28,6 +28,7 @@ BULK = 11
 CHUNK = 12
 ABANDON = 13
 ITEMS = 14
+DRAIN = 15
 
 _PAYLOAD = (bytes | None, int)  # the body, or None after a BULK; the size of the data
 _FAILURE = (str, str, str | None, bytes | None)
@@ -48,11 +49,20 @@ FIELDS: dict[int, tuple[Any, ...]] = {
     CHUNK: (int,),
     ABANDON: (),
     ITEMS: (int, list),  # id, the bodies of a run of items that have no data
+    DRAIN: _FAILURE,
 }
-_SHAPES = {
-    kind: set(product([int], *[get_args(field) or [field] for field in fields]))
-    for kind, fields in FIELDS.items()
-}
+# One more field, which a message may have after those.
+_OPTIONAL_FIELD = {HELLO: list, WELCOME: list, CALL: int}  # features; a stream's window
+
+
+def _shapes(kind: int) -> set[tuple[type, ...]]:
+    shapes = set(product([int], *[get_args(field) or [field] for field in FIELDS[kind]]))
+    if kind in _OPTIONAL_FIELD:
+        shapes |= {(*shape, _OPTIONAL_FIELD[kind]) for shape in shapes}
+    return shapes
+
+
+_SHAPES = {kind: _shapes(kind) for kind in FIELDS}
 
 
 # Plain constants: an enum's members are slow to reach, and these are on every call's path.
@@ -60,6 +70,16 @@ class Mode:
     UNARY: Final = 0
     STREAM: Final = 1
     ONE_WAY: Final = 2
+
+
+class Feature:
+    """What a peer may be sent only if it named it in the handshake."""
+
+    DRAIN: Final = "drain"
+    WINDOW: Final = "window"
+
+
+FEATURES = frozenset({Feature.DRAIN, Feature.WINDOW})
 
 
 class Code:
@@ -103,7 +123,8 @@ def _remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
 def pack_frame(messages: list[list[Any]], tail: list[bytes | memoryview]) -> bytes:
     if len(messages) == 1 and not tail and messages[0][0] in _LONE_ARRAYS:
         kind, id, body, *rest = messages[0]
-        if body is not None and (kind == RESULT or rest[3] is None):  # a deadline is never the same
+        # A deadline is never the same twice, and a window makes the array longer.
+        if body is not None and (kind == RESULT or (rest[3] is None and len(rest) == 5)):
             packed = _packed_rests.get(key := tuple(rest))
             if packed is None:
                 _remember(_packed_rests, key, packed := dumps(rest)[1:])
@@ -145,7 +166,15 @@ def _unpack_any_frame(frame: bytes | memoryview) -> tuple[list[list[Any]], memor
         if shapes is None:
             raise ProtocolError(f"there is no message of kind {message[0]}")
         if tuple(map(type, message)) not in shapes:
-            del message[1 + len(FIELDS[message[0]]) :]  # what a later release has added
-            if tuple(map(type, message)) not in shapes:
-                raise ProtocolError(f"a message of kind {message[0]} has the wrong fields")
+            _cut_to_known_fields(message)
     return messages, view[end:] if end < len(view) else None
+
+
+def _cut_to_known_fields(message: list[Any]) -> None:
+    """Drop what a later release has added."""
+    kind = message[0]
+    for length in (2 + len(FIELDS[kind]), 1 + len(FIELDS[kind])):
+        del message[length:]
+        if tuple(map(type, message)) in _SHAPES[kind]:
+            return
+    raise ProtocolError(f"a message of kind {kind} has the wrong fields")

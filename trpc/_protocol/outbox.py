@@ -1,7 +1,7 @@
 """What is to be sent: small messages in batches, and large ones a little at a time beside them."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -33,7 +33,6 @@ class _Queued:
     size: int  # what it counts against the budget
     data: bytes | memoryview = b""
     parcel: Parcel | None = None
-    on_sent: Callable[[], None] | None = None
     steps: Iterator[None] | None = None
     announced: bool = False
 
@@ -44,8 +43,10 @@ class Outbox:
         # leaves room for small calls.
         self.small_bytes = 0
         self.large_bytes = 0
-        # Whether `take` has more to do without news from the peer.
+        # Whether `take` has more to do without a word from the peer.
         self.copying = False
+        # The ids whose large payloads `take` has read to the end. The driver empties it.
+        self.read_ids: deque[int] = deque()
         self._carrier = carrier
         self._frames: list[tuple[bytes, Block | None]] = []
         self.messages: list[list[Any]] = []
@@ -70,20 +71,15 @@ class Outbox:
         else:
             self.put(message, size)
 
-    def put_payload(
-        self, message: list[Any], payload: bytes | Parcel, on_sent: Callable[[], None] | None = None
-    ) -> None:
-        """Send `[kind, id, None, 0, ...]` with a payload.
-
-        `on_sent` is called if the payload is large, once the last of it has been read.
-        """
+    def put_payload(self, message: list[Any], payload: bytes | Parcel) -> None:
+        """Send `[kind, id, None, 0, ...]` with a payload."""
         size = len(payload)
         data: bytes | memoryview = b""
         if isinstance(payload, bytes):
             message[2] = payload
         elif size > LARGE:
             self.large_bytes += size
-            self._enqueue(_Queued(message[1], message, size, parcel=payload, on_sent=on_sent))
+            self._enqueue(_Queued(message[1], message, size, parcel=payload))
             return
         else:
             data = payload.data_view()
@@ -174,8 +170,8 @@ class Outbox:
             self._tail.append(head.data)
         self.messages.append(head.message)
         self._seal()
-        if head.on_sent:
-            head.on_sent()
+        if head.parcel is not None:
+            self.read_ids.append(head.message[1])
         return True
 
     def _transfer(self, head: _Queued, parcel: Parcel) -> Iterator[None]:

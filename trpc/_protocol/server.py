@@ -1,33 +1,36 @@
 """The serving end. It answers every call exactly once, even one that was cancelled."""
 
-from typing import Protocol
+from typing import ClassVar
 
-from .._codec import Parcel, Received
+from .._codec import Parcel
 from .._errors import ProtocolError
 from .._limits import LARGE, MAX_METHOD_NAME, MAX_STREAM_ARGUMENTS, Limits
-from .messages import CALL, CANCEL, END, ERROR, HELLO, RESULT, VERSION, WELCOME, Failure, Mode
+from . import events
+from .events import Event
+from .messages import (
+    CALL,
+    CANCEL,
+    DRAIN,
+    END,
+    ERROR,
+    FEATURES,
+    RESULT,
+    VERSION,
+    WELCOME,
+    Failure,
+    Feature,
+    Mode,
+)
 from .outbox import Carrier
-from .session import Events, Handlers, Session, Window
-
-
-class ServerEvents(Events, Protocol):
-    def on_call(
-        self,
-        id: int,
-        method: str,
-        payload: bytes | Received,
-        mode: int,
-        time_left: float | None,
-        streams: int,
-    ) -> None:
-        """The payload counts against the client's budget until `release_call`."""
+from .session import Readers, Session, Window
 
 
 class ServerSession(Session):
-    _events: ServerEvents
-
-    def __init__(self, events: ServerEvents, limits: Limits, carrier: Carrier) -> None:
-        super().__init__(events, limits, carrier, HELLO)
+    def __init__(
+        self, limits: Limits, carrier: Carrier, features: frozenset[str] = FEATURES
+    ) -> None:
+        super().__init__(limits, carrier, features)
+        self.state = "awaiting hello"
         # How many stream arguments each live call has.
         self.calls: dict[int, int] = {}
         self._highest_id = -1  # a call with a higher id reuses none
@@ -35,6 +38,12 @@ class ServerSession(Session):
 
     def welcome(self) -> None:
         self._greet(WELCOME)
+
+    def announce_drain(self, failure: Failure) -> None:
+        """Once, and only to a client that understands it."""
+        if self.is_ready and Feature.DRAIN in self.features and not self.said_goodbye:
+            self.features -= {Feature.DRAIN}
+            self.outbox.put([DRAIN, *failure])
 
     def release_call(self, size: int) -> bool:
         self._held_bytes[size > LARGE] -= size
@@ -61,13 +70,6 @@ class ServerSession(Session):
     def _speaks(self, version: int) -> bool:
         return version >= VERSION
 
-    def _handlers_when_ready(self) -> Handlers:
-        return super()._handlers_when_ready() | {
-            CALL: self._on_call,
-            CANCEL: self._on_cancel,
-            END: self._on_end,
-        }
-
     def _retire(self, id: int) -> bool:
         streams = self.calls.pop(id, None)
         if streams is None:
@@ -87,7 +89,8 @@ class ServerSession(Session):
         mode: int,
         time_left: float | None,
         streams: int,
-    ) -> None:
+        window: int | None = None,
+    ) -> Event:
         limits = self.limits
         payload = self._inbox.take_payload(body, data_size, limits.max_message_size)
         size = len(payload)
@@ -97,6 +100,7 @@ class ServerSession(Session):
             and 0 <= id < 2**63
             and len(method) <= MAX_METHOD_NAME
             and time_left == time_left  # not NaN
+            and (window is None or window > 0)
         ):
             raise ProtocolError(f"call {id} is malformed")
         if id <= self._highest_id and any(map(self._is_live, range(id, id + streams + 1))):
@@ -110,21 +114,28 @@ class ServerSession(Session):
         if id + streams > self._highest_id:
             self._highest_id = id + streams
         if mode == Mode.STREAM:
-            self.outgoing[id] = self._full_window()
+            self.outgoing[id] = self._first_window(window)
         if streams:
             self.incoming.update({id + 1 + index: Window() for index in range(streams)})
-        self._events.on_call(id, method, payload, mode, time_left, streams)
+        return events.Call(id, method, payload, mode, time_left, streams)
 
     def _is_live(self, id: int) -> bool:
         return id in self.calls or id in self.incoming or self.outbox.holds(id)
 
-    def _on_cancel(self, id: int) -> None:
+    def _on_cancel(self, id: int) -> Event | None:
         if id in self.calls:
             self.stop_sending(id)
-            self._events.on_cancel(id)
-        elif self._withdraw(id):  # its answer was still on the way
-            self.outbox.put([END, id])
+            return events.Cancel(id)
+        if not self.outbox.withdraw(id):
+            return None
+        self.outbox.put([END, id])  # in place of the answer that was still on its way
+        return events.Room()
 
-    def _on_end(self, id: int) -> None:
-        if self.incoming.pop(id, None) is not None:
-            self._events.on_end(id)
+    def _on_end(self, id: int) -> Event | None:
+        return None if self.incoming.pop(id, None) is None else events.End(id)
+
+    _readers: ClassVar[Readers] = Session._readers | {
+        CALL: _on_call,
+        CANCEL: _on_cancel,
+        END: _on_end,
+    }

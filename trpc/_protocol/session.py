@@ -1,18 +1,26 @@
-"""What both ends of a connection share: the handshake, streams and their credit, the goodbye."""
+"""What both ends of a connection share: the handshake, streams and their credit, the goodbye.
 
+The driver gives a session each frame with `receive`, and then calls `next_event` until that
+returns None. Messages are read one event at a time, so what the driver does about one event, such
+as cancelling a call, holds for the next. Commands put messages in the outbox, from which the
+driver takes frames. A session never calls the driver.
+"""
+
+from collections import deque
 from collections.abc import Callable
-from dataclasses import asdict
-from typing import Any, Protocol
+from typing import Any, ClassVar
 
 from .._codec import Parcel, Received
 from .._errors import ProtocolError
 from .._limits import KIB, LARGE, Limits
-from . import messages
+from . import events, messages
+from .events import Event
 from .inbox import Inbox
 from .messages import ABANDON, ACK, BULK, CHUNK, CREDIT, GOODBYE, ITEM, ITEMS, Failure
 from .outbox import CHUNK_SIZE, Carrier, Outbox
+from .states import CONNECTION, ConnectionState
 
-Handlers = dict[int, Any]
+Readers = dict[int, Callable[..., Event | None]]
 
 
 class Window:
@@ -34,95 +42,93 @@ class Window:
         self.bytes_spent += size
 
 
-class Events(Protocol):
-    def on_ready(self) -> None:
-        """The limits are agreed."""
-
-    def on_item(self, id: int, payload: bytes | Received) -> None: ...
-
-    def on_end(self, id: int) -> None: ...
-
-    def on_cancel(self, id: int) -> None: ...
-
-    def on_credit(self, id: int) -> None: ...
-
-    def on_room(self) -> None:
-        """The peer has acknowledged payloads, and `has_room` may have turned true."""
-
-    def on_goodbye(self, failure: Failure) -> None: ...
-
-
 class Session:
-    """One end of one connection. `receive` raises ProtocolError if the peer must be dropped."""
+    """One end of one connection. It raises ProtocolError if the peer must be dropped."""
 
-    def __init__(self, events: Events, limits: Limits, carrier: Carrier, greeting: int) -> None:
+    state: ConnectionState
+
+    def __init__(
+        self, limits: Limits, carrier: Carrier, features: frozenset[str] = messages.FEATURES
+    ) -> None:
+        # Our own, and after the handshake what both sides have agreed on.
         self.limits = limits
+        self.features = features
         self.outbox = Outbox(carrier)
         self.outgoing: dict[int, Window] = {}
         self.incoming: dict[int, Window] = {}
         self.is_ready = False
         self.said_goodbye = False
         self.dropped_replies = 0
-        self._events = events
         self._inbox = Inbox()
-        self._is_closed = False
+        self._unread: deque[list[Any]] = deque()  # of one frame
+        self._frame_has_bytes = False
         self._unacknowledged_chunks = 0
         self._unacknowledged_small = 0
         self._acknowledge_at = 0
-        # The kinds of message that the present state admits.
-        self._handlers: Handlers = {greeting: self._on_greeting, GOODBYE: self._on_goodbye}
+        # At most how many of the unacknowledged bytes are calls': of small payloads, of large ones.
+        self._call_bytes = [0, 0]
 
     def receive(self, frame: bytes | memoryview, attachment: memoryview | None = None) -> None:
         batch, tail = messages.unpack_frame(frame)
-        has_bytes = tail is not None or attachment is not None
-        if has_bytes:
+        self._unread.extend(batch)
+        if tail is not None or attachment is not None:
+            self._frame_has_bytes = True
             self._inbox.open_frame(tail, attachment)
-        for message in batch:
-            handler = self._handlers.get(kind := message.pop(0))
-            if handler is None:
-                if self._is_closed:
-                    return
+
+    def next_event(self) -> Event | None:
+        while self._unread:
+            kind, *fields = self._unread.popleft()
+            state = CONNECTION[self.state].get(kind)
+            if state is not None:
+                self.state = state
+                if (event := self._readers[kind](self, *fields)) is not None:
+                    return event
+            elif self.state != "closed":
                 raise ProtocolError(f"a message of kind {kind} is out of place")
-            handler(*message)
-        if has_bytes:
+        if self._frame_has_bytes and self.state != "closed":
+            self._frame_has_bytes = False
             self._inbox.close_frame()
+        return None
 
     def close(self) -> None:
         """Ignore all that follows, and let go of what was half received."""
-        self._is_closed = True
+        self.state = "closed"
         self._inbox = Inbox()
-        self._handlers = {}
         self.outgoing.clear()
         self.incoming.clear()
 
     def has_room(self, size: int) -> bool:
-        """Whether max_buffered_bytes admits another payload. The last may overshoot."""
+        """Whether max_buffered_bytes admits another call. The last may overshoot."""
         outbox = self.outbox
         used = outbox.large_bytes if size > LARGE else outbox.small_bytes
         return used < self.limits.max_buffered_bytes
 
-    def send_item(
-        self, id: int, payload: bytes | Parcel, on_sent: Callable[[], None] | None = None
-    ) -> None:
+    def has_room_for_item(self, size: int) -> bool:
+        """Calls do not count here: those that queue may wait for a handler that needs this item."""
+        outbox = self.outbox
+        used = outbox.large_bytes if size > LARGE else outbox.small_bytes
+        return used - self._call_bytes[size > LARGE] < self.limits.max_buffered_bytes
+
+    def send_item(self, id: int, payload: bytes | Parcel) -> None:
         """Send an item that the stream's window has paid for, unless the stream has ended."""
         if id not in self.outgoing:
             return
         if type(payload) is bytes:
             self.outbox.put_item(id, payload)
         else:
-            self.outbox.put_payload([ITEM, id, None, 0], payload, on_sent)
+            self.outbox.put_payload([ITEM, id, None, 0], payload)
 
     def stop_sending(self, id: int) -> None:
-        """Drop a stream's queued and future items."""
+        """Drop a stream's queued and future items. That may make room."""
         self.outgoing.pop(id, None)
-        self._withdraw(id)
+        self.outbox.withdraw(id)
 
-    def grant(self, id: int, items_read: int, bytes_read: int) -> None:
-        """Let the sender run a whole window ahead of what has been read so far."""
+    def grant(self, id: int, items: int, size: int) -> None:
+        """Raise a stream's credit to these totals."""
         if (window := self.incoming.get(id)) is None:
             return
-        items = max(0, items_read + self.limits.max_stream_items - window.items_granted)
-        size = max(0, bytes_read + self.limits.max_stream_bytes - window.bytes_granted)
+        items = max(0, items - window.items_granted)
+        size = max(0, size - window.bytes_granted)
         window.items_granted += items
         window.bytes_granted += size
         self.outbox.put([CREDIT, id, items, size])
@@ -147,24 +153,16 @@ class Session:
             self.outbox.put_in_turn(None, [GOODBYE, *failure], LARGE)
 
     def _greet(self, kind: int) -> None:
-        self.outbox.put([kind, messages.PROTOCOL, messages.VERSION, asdict(self.limits)])
+        greeting = [kind, messages.PROTOCOL, messages.VERSION, self.limits.by_name()]
+        self.outbox.put([*greeting, sorted(self.features)] if self.features else greeting)
 
-    def _full_window(self) -> Window:
-        return Window(self.limits.max_stream_items, self.limits.max_stream_bytes)
+    def _first_window(self, items: int | None) -> Window:
+        limits = self.limits
+        return Window(min(limits.max_stream_items, items or 2**62), limits.max_stream_bytes)
 
-    def _handlers_when_ready(self) -> Handlers:
-        return {
-            GOODBYE: self._on_goodbye,
-            ITEM: self._on_item,
-            ITEMS: self._on_items,
-            CREDIT: self._on_credit,
-            ACK: self._on_ack,
-            BULK: self._on_bulk,
-            CHUNK: self._on_chunk,
-            ABANDON: self._inbox.abandon_bulk,
-        }
-
-    def _on_greeting(self, protocol: str, version: int, limits: dict[Any, Any]) -> None:
+    def _on_greeting(
+        self, protocol: str, version: int, limits: dict[Any, Any], features: list[Any] | None = None
+    ) -> Event:
         # A client names the highest version that it speaks, and the server the one that they use.
         if protocol != messages.PROTOCOL or not self._speaks(version):
             raise ProtocolError(
@@ -175,65 +173,66 @@ class Session:
             self.limits = self.limits.agree(limits)
         except ValueError as error:
             raise ProtocolError(f"in the handshake, {str(error)[:200]}") from None
+        self.features &= {name for name in features or () if type(name) is str}
         self._acknowledge_at = min(256 * KIB, self.limits.max_buffered_bytes // 2)
         self.is_ready = True
-        self._handlers = self._handlers_when_ready()
-        self._events.on_ready()
+        return events.Ready()
 
     def _speaks(self, version: int) -> bool:
         return version == messages.VERSION
 
-    def _on_goodbye(self, *failure: Any) -> None:
-        self._events.on_goodbye(Failure(*failure))
+    def _on_goodbye(self, *failure: Any) -> Event:
+        return events.Goodbye(Failure(*failure))
 
-    def _on_item(self, id: int, body: bytes | None, data_size: int) -> None:
+    def _on_item(self, id: int, body: bytes | None, data_size: int) -> Event | None:
         payload = self._inbox.take_payload(body, data_size, self.limits.max_message_size)
         self.release(len(payload))
-        self._deliver(id, [payload], len(payload))
+        return self._deliver(id, [payload], len(payload))
 
-    def _on_items(self, id: int, bodies: list[Any]) -> None:
+    def _on_items(self, id: int, bodies: list[Any]) -> Event | None:
         if set(map(type, bodies)) != {bytes}:
             raise ProtocolError("a run of items is not a list of bodies")
         sizes = list(map(len, bodies))
         if max(sizes) > min(LARGE, self.limits.max_message_size):
             raise ProtocolError(f"a payload of {max(sizes)} bytes is outside the limits")
         self.release(sum(sizes), is_run=True)
-        self._deliver(id, bodies, sum(sizes))
+        return self._deliver(id, bodies, sum(sizes))
 
-    def _deliver(self, id: int, payloads: list[Any], size: int) -> None:
+    def _deliver(self, id: int, payloads: list[bytes | Received], size: int) -> Event | None:
         window = self.incoming.get(id)
         if window is None:
             self.dropped_replies += len(payloads)
-            return
+            return None
         last = len(payloads[-1])  # if the window was open for that one, it was for all
         window.items_spent += len(payloads) - 1
         window.bytes_spent += size - last
         if not window.is_open():
             raise ProtocolError(f"stream {id} overstepped its credit")
         window.spend(last)
-        on_item = self._events.on_item
-        for payload in payloads:
-            on_item(id, payload)
+        return events.Items(id, payloads)
 
-    def _on_credit(self, id: int, items: int, size: int) -> None:
+    def _on_credit(self, id: int, items: int, size: int) -> Event | None:
         if items < 0 or size < 0:
             raise ProtocolError("credit cannot be taken back")
-        if (window := self.outgoing.get(id)) is not None:
-            window.items_granted += items
-            window.bytes_granted += size
-            self._events.on_credit(id)
+        if (window := self.outgoing.get(id)) is None:
+            return None
+        window.items_granted += items
+        window.bytes_granted += size
+        return events.Credit(id)
 
-    def _on_ack(self, chunks: int, small: int, large: int) -> None:
+    def _on_ack(self, chunks: int, small: int, large: int) -> Event | None:
         was_full = not (self.has_room(0) and self.has_room(LARGE + 1))
         self.outbox.acknowledge(chunks, small, large)
-        if was_full:
-            self._events.on_room()
+        self._cap_call_bytes()
+        return events.Room() if was_full else None
 
-    def _withdraw(self, id: int) -> bool:
-        withdrawn = self.outbox.withdraw(id)
-        if withdrawn:
-            self._events.on_room()
-        return withdrawn
+    def _cap_call_bytes(self) -> None:
+        """An ACK does not say whose bytes it covers. But calls cannot have more than are left."""
+        small, large = self._call_bytes
+        self._call_bytes = [
+            min(small, self.outbox.small_bytes),
+            min(large, self.outbox.large_bytes),
+        ]
 
     def _on_bulk(self, data_size: int, body_size: int, attached: bool) -> None:
         self._inbox.begin_bulk(data_size, body_size, attached, self.limits.max_message_size)
@@ -244,3 +243,19 @@ class Session:
         if self._unacknowledged_chunks >= 2 * CHUNK_SIZE:
             self.outbox.put([ACK, self._unacknowledged_chunks, 0, 0])
             self._unacknowledged_chunks = 0
+
+    def _on_abandon(self) -> None:
+        self._inbox.abandon_bulk()
+
+    _readers: ClassVar[Readers] = {
+        messages.HELLO: _on_greeting,
+        messages.WELCOME: _on_greeting,
+        GOODBYE: _on_goodbye,
+        ITEM: _on_item,
+        ITEMS: _on_items,
+        CREDIT: _on_credit,
+        ACK: _on_ack,
+        BULK: _on_bulk,
+        CHUNK: _on_chunk,
+        ABANDON: _on_abandon,
+    }

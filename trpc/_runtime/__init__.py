@@ -1,31 +1,42 @@
-"""The few primitives on every call's path, each in a native trio and a native asyncio version.
+"""Nurseries, waits and threads, each in a native trio and a native asyncio version.
 
-Through anyio, these alone halve the throughput. All else is written once, on them and on anyio.
+These are on every call's path, where anyio would cost a third of a round trip, and where its
+cancel scopes would break `finally: await clean_up()` on asyncio. All else is written once.
 """
 
-from .backends import Backend, check_backend, run_loop, visit_loop
-from .base import Cancellable, Runtime, Scheduler, Task, Waiter
-from .block import Opener, OwningBlock
-from .pacer import Pacer
-from .signal import Signal
-from .threads import BLOCKING, run_blocking, run_in_thread, start_thread
+from .backends import Backend, check_backend, current_runtime, run_loop, runtime_for_task
+from .base import Nursery, Runtime, Task, Waiter, Watch
+from .block import Block
+from .condition import Condition
+from .interrupts import interruptible, protected
+from .threads import (
+    ThreadJob,
+    ThreadPool,
+    portable_context,
+    run_in_thread,
+    run_on_loop,
+    start_thread,
+)
 
 __all__ = [
-    "BLOCKING",
     "Backend",
-    "Cancellable",
-    "Opener",
-    "OwningBlock",
-    "Pacer",
+    "Block",
+    "Condition",
+    "Nursery",
     "Runtime",
-    "Scheduler",
-    "Signal",
     "Task",
+    "ThreadJob",
+    "ThreadPool",
     "Waiter",
+    "Watch",
     "check_backend",
-    "run_blocking",
+    "current_runtime",
+    "interruptible",
+    "portable_context",
+    "protected",
     "run_in_thread",
     "run_loop",
+    "run_on_loop",
+    "runtime_for_task",
     "start_thread",
-    "visit_loop",
 ]

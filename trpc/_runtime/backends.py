@@ -3,11 +3,11 @@
 import asyncio
 import sys
 from collections.abc import Callable, Coroutine
-from types import ModuleType
+from threading import get_ident
 from typing import Any, Literal, TypeVar, get_args
 
-from . import on_asyncio
 from .base import Runtime
+from .on_asyncio import AsyncioRuntime
 
 T = TypeVar("T")
 Backend = Literal["asyncio", "trio", "uvloop"]
@@ -18,37 +18,30 @@ def check_backend(backend: str) -> None:
         raise ValueError(f"backend must be 'asyncio', 'trio' or 'uvloop', not {backend!r}")
 
 
-def run_loop(
-    backend: Backend,
-    main: Callable[[], Coroutine[Any, Any, T]],
-    asyncio_loop: Callable[[], asyncio.AbstractEventLoop] | None = None,
-) -> T:
+def run_loop(backend: Backend, main: Callable[[], Coroutine[Any, Any, T]]) -> T:
     if backend == "trio":
         import trio
 
         return trio.run(main)
     if backend == "uvloop":
         import uvloop
-
-        asyncio_loop = uvloop.new_event_loop
-    with asyncio.Runner(loop_factory=asyncio_loop) as runner:
-        return runner.run(main())
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop if backend == "uvloop" else None) as run:
+        return run.run(main())
 
 
-def running_backend() -> ModuleType:
+def current_runtime() -> Runtime:
+    """A new handle on the loop that runs this task."""
     trio = sys.modules.get("trio")
     if trio is not None and trio.lowlevel.in_trio_task():
-        from . import on_trio
+        from .on_trio import TrioRuntime
 
-        return on_trio
+        return TrioRuntime()
     try:
-        asyncio.get_running_loop()
+        return AsyncioRuntime(asyncio.get_running_loop())
     except RuntimeError:
         raise RuntimeError("this must be awaited under trio or asyncio") from None
-    return on_asyncio
 
 
-def visit_loop() -> Runtime:
-    """The running loop, for a caller whose client lives on another."""
-    runtime: Runtime = running_backend().visit_loop()
-    return runtime
+def runtime_for_task(likely: Runtime) -> Runtime:
+    """What this task waits with: `likely`, unless the task runs on another loop."""
+    return likely if get_ident() == likely.thread else current_runtime()

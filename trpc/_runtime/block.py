@@ -1,33 +1,152 @@
-"""An `async with` block that owns a runtime, and whatever is opened on it."""
+"""An `async with` block that owns a tree of tasks.
 
+Entering starts one task, the owner, which opens the block's nursery and runs `main` in it. `main`
+starts the other tasks, hands the block its value with `started`, and returns once it has been
+asked to stop and has done so in order. Leaving the block asks for that, and joins the owner.
+
+The owner is a task of its own so that the body's cancellation cannot cut an orderly stop short,
+and so that on asyncio one cell of a notebook can enter the block and another leave it.
+
+If any task crashes, `main`'s `on_crash` tells the waiting callers, the owner is cancelled with its
+nursery, the body is cancelled, and the block raises that error.
+"""
+
+import logging
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from typing import Any, TypeVar
+from contextlib import AbstractAsyncContextManager
+from types import TracebackType
+from typing import TypeVar
 
-from .backends import running_backend
-from .base import Runtime
+import anyio
+
+from .backends import current_runtime
+from .base import Nursery, Task
+from .condition import Condition
+from .interrupts import protected
+
+logger = logging.getLogger("trpc")
 
 T = TypeVar("T")
-# It tells the stack how to begin the end. The runtime's own exit then waits for every task.
-Opener = Callable[[Runtime, AsyncExitStack], Awaitable[T]]
 
 
-class OwningBlock(AbstractAsyncContextManager[T]):
-    # No generator: if a notebook never leaves its block, asyncio closes nested ones side by side.
-    def __init__(self, opener: Opener[T]) -> None:
-        self._opener = opener
-        self._stack: AsyncExitStack | None = None
+# No generator: if a notebook never leaves its block, asyncio closes nested ones side by side.
+class Block(AbstractAsyncContextManager[T]):
+    def __init__(self, name: str, main: "Callable[[Nursery, Block[T]], Awaitable[None]]") -> None:
+        #: Whether the body failed or was cancelled, or its exit was: nobody wants to wait long.
+        self.is_hurried = False
+        self._changed = Condition()
+        self._name = name
+        self._main = main
+        self._is_entered = False
+        self._is_started = False
+        self._is_in_body = False
+        self._is_done = False
+        self._error: BaseException | None = None
+        self._long_wait: anyio.CancelScope | None = None
 
+    def started(
+        self, value: T, stop: Callable[[], None], on_crash: Callable[[BaseException], None]
+    ) -> None:
+        self._value = value
+        self._stop = stop
+        self._on_crash = on_crash
+        self._is_started = True
+        self._changed.notify()
+
+    async def wait_unless_hurried(
+        self, wait: Callable[[], Awaitable[object]], timeout: float | None, if_hurried: float
+    ) -> None:
+        """For an orderly stop: wait for `timeout` s, or for less once the block is hurried."""
+        if not self.is_hurried:
+            with anyio.move_on_after(timeout) as self._long_wait:
+                await wait()
+        if self.is_hurried:
+            with anyio.move_on_after(if_hurried):
+                await wait()
+
+    @protected
     async def __aenter__(self) -> T:
-        if self._stack is not None:
+        if self._is_entered:
             raise RuntimeError("this block can be entered only once; make a new one")
-        self._stack = AsyncExitStack()
-        async with self._stack as stack:
-            runtime = await stack.enter_async_context(running_backend().open_runtime())
-            value = await self._opener(runtime, stack)
-            self._stack = stack.pop_all()
-        return value
+        self._is_entered = True
+        runtime = self._runtime = current_runtime()
+        runtime.on_crash = self._crash
+        self._host = await runtime.open_host().__aenter__()
+        self._owner = self._host.start(self._own, self._name)
+        try:
+            await self._changed.wait_for(lambda: self._is_started or self._is_done, runtime)
+        except BaseException as error:
+            await self.__aexit__(type(error), error, error.__traceback__)
+            raise
+        if not self._is_started or self._error is not None:
+            await self._join(None)
+        self._is_in_body = True
+        return self._value
 
-    async def __aexit__(self, *exc_info: Any) -> bool | None:
-        assert self._stack is not None
-        return await self._stack.__aexit__(*exc_info)
+    @protected
+    async def __aexit__(
+        self,
+        exc_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if exc_type is GeneratorExit and self._runtime.current_task() is None:
+            return  # the block was abandoned with its loop, so nothing can be awaited
+        self._is_in_body = False
+        self.is_hurried = error is not None
+        if self._is_started:
+            self._stop()
+        else:
+            self._owner.cancel()
+        if error is None:
+            try:
+                await self._wait_done()
+            except BaseException as interruption:
+                self.is_hurried = True
+                if self._long_wait is not None:
+                    self._long_wait.cancel()
+                await self._join(interruption)
+                raise
+        await self._join(error)
+
+    async def _wait_done(self) -> None:
+        await self._changed.wait_for(lambda: self._is_done, self._runtime)
+
+    async def _join(self, error: BaseException | None) -> None:
+        try:
+            if not self._is_done:
+                await self._runtime.shielded(self._wait_done)
+        finally:
+            try:
+                await self._host.__aexit__()
+            finally:
+                self._runtime.close()
+        crash, self._error = self._error, None
+        if crash is not None and isinstance(error, KeyboardInterrupt):
+            error.__context__ = crash
+        elif crash is not None:
+            raise crash
+
+    async def _own(self, task: Task) -> None:
+        try:
+            async with self._runtime.open_nursery() as nursery:
+                try:
+                    await self._main(nursery, self)
+                except Exception as error:
+                    self._crash(error)  # now, and not once the nursery's tasks have ended
+        finally:
+            self._is_done = True
+            self._changed.notify()
+            if self._error is not None and self._is_in_body and not self._host.cancel_body():
+                logger.error("the %s has crashed", self._name, exc_info=self._error)
+
+    def _crash(self, error: BaseException) -> None:
+        if self._error is None:
+            self._error = error
+            self._owner.cancel()
+            if self._is_started:
+                self._on_crash(error)
+        elif isinstance(error, KeyboardInterrupt):
+            error.__context__, self._error = self._error, error
+        else:
+            logger.debug("an error followed the crash of the %s", self._name, exc_info=error)

@@ -1,266 +1,239 @@
-"""The runtime on asyncio and uvloop: readers are callbacks, and handlers are native tasks.
+"""The runtime on asyncio and uvloop.
 
-An anyio scope cancels again at every `await`, so `finally: await cleanup()` would never finish
-in one. A native task is cancelled once. And with no scope around the owner's block, one task may
-enter the block and another leave it, as the cells of a notebook do.
+An anyio scope cancels again at every `await`, so `finally: await clean_up()` would never finish in
+one. Tasks here are native, and cancelled once. A TaskGroup that is left by an error would cancel
+them a second time, so a nursery cancels and awaits its tasks first, and leaves its group empty.
 """
 
 import asyncio
 import math
-import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 from contextvars import Context
 from threading import get_ident
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import anyio
 
-from .base import Cancellable, Runtime, TaskBody
+from .base import Host, Nursery, Runtime, Task, TaskBody
+
+T = TypeVar("T")
 
 
-class _Waiter(asyncio.Future[None]):
-    """A future whose task, if a reader wakes it, runs straight after that reader."""
-
-    __slots__ = ("_resume", "_runtime")
+class _Waiter:
+    __slots__ = ("_future", "_runtime")
 
     def __init__(self, runtime: "AsyncioRuntime") -> None:
-        super().__init__(loop=runtime.loop)
         self._runtime = runtime
-        self._resume: tuple[Context, Callable[[Any], object], Any] | None = None
-
-    def add_done_callback(self, fn: Any, /, *, context: Any = None) -> None:
-        if self._resume is None and context is not None and not self.done():
-            self._resume = (context, fn, self)
-        else:
-            super().add_done_callback(fn, context=context)
-
-    def cancel(self, msg: Any = None) -> bool:
-        if (resume := self._resume) is not None:
-            self._resume = None
-            super().add_done_callback(resume[1], context=resume[0])
-        return super().cancel(msg)
+        self._future: asyncio.Future[None] = runtime.loop.create_future()
 
     def wake(self) -> None:
-        runtime = self._runtime
-        if get_ident() != runtime.thread:
-            runtime._call_from_thread(self.wake)
-        elif not self.done():
-            self.set_result(None)
-            resume, self._resume = self._resume, None
-            if resume is None:
-                return
-            if runtime.steps_to_take is None:
-                runtime.loop.call_soon(resume[1], self, context=resume[0])
-            else:
-                runtime.steps_to_take.append(resume)
+        if get_ident() != self._runtime.thread:
+            self._runtime.call_from_thread(self.wake)
+        elif not self._future.done():
+            self._future.set_result(None)
 
     def wait(self, timeout: float | None = None) -> Awaitable[Any]:
-        if self.done():
+        if self._future.done():
             return asyncio.sleep(0)
-        return self if timeout is None else self._wait_at_most(timeout)
+        if timeout is None or timeout == math.inf:
+            return self._future
+        return self._wait_at_most(timeout)
 
     async def _wait_at_most(self, timeout: float) -> None:
-        timer = self._runtime.call_later(timeout, self.wake)
+        timer = self._runtime.loop.call_later(timeout, self.wake)
         try:
-            await self
+            await self._future
         finally:
             timer.cancel()
 
 
-class _Task:
-    __slots__ = ("cancel_called", "native", "runtime", "timer")
+class _Watch:
+    """The descriptor stays registered between waits, which saves two system calls for each."""
 
-    def __init__(self, runtime: "AsyncioRuntime") -> None:
-        self.runtime = runtime
+    def __init__(self, loop: asyncio.AbstractEventLoop, fd: int, write: bool) -> None:
+        self._loop = loop
+        self._fd = fd
+        self._add = loop.add_writer if write else loop.add_reader
+        self._remove = loop.remove_writer if write else loop.remove_reader
+        self._future: asyncio.Future[None] | None = None
+        self._is_registered = False
+        self._is_next_report_stale = False
+
+    def wait(self) -> Awaitable[None]:
+        if not self._is_registered:
+            self._is_registered = True
+            self._add(self._fd, self._on_ready)
+        self._future = self._loop.create_future()
+        return self._future
+
+    def wake(self) -> None:
+        if self._future is not None and not self._future.done():
+            self._future.set_result(None)
+
+    def close(self) -> None:
+        self.wake()
+        if self._is_registered:
+            self._is_registered = False
+            self._remove(self._fd)
+
+    def _on_ready(self) -> None:
+        if self._is_next_report_stale:
+            # The loop polled once more before the task that we woke had read. If there really is
+            # more, the next poll says so again.
+            self._is_next_report_stale = False
+        elif self._future is None or self._future.done():
+            self.close()  # nobody waits, and the loop would spin
+        else:
+            self._future.set_result(None)
+            self._is_next_report_stale = True
+
+
+class _Task:
+    __slots__ = ("_timer", "cancel_called", "native")
+
+    def __init__(self) -> None:
         self.native: asyncio.Task[None] | None = None
         self.cancel_called = False
-        self.timer: Cancellable | None = None
+        self._timer: asyncio.TimerHandle | None = None
 
-    def cancel(self) -> None:
+    def cancel(self, again_after: float | None = None) -> None:
         if not self.cancel_called:
             self.cancel_called = True
-            # In its eager first step, a task that cancels itself has not been told who it is.
-            (self.native or asyncio.current_task()).cancel()  # type: ignore[union-attr]
+            self._interrupt(again_after)
 
-    def cancel_after(self, seconds: float) -> None:
-        self.timer = self.runtime.call_later(seconds, self.cancel)
+    def cancel_after(self, seconds: float, again_after: float | None = None) -> None:
+        self._timer = asyncio.get_running_loop().call_later(seconds, self.cancel, again_after)
 
+    def _interrupt(self, again_after: float | None) -> None:
+        if self.native is not None:
+            self.native.cancel()
+            if again_after is not None:
+                if self._timer is not None:
+                    self._timer.cancel()
+                loop = self.native.get_loop()
+                self._timer = loop.call_later(again_after, self._interrupt, again_after)
 
-class _Watch:
-    def __init__(self, remove: Callable[[int], object], fd: int) -> None:
-        self._remove: Callable[[int], object] | None = remove
-        self._fd = fd
-
-    def cancel(self) -> None:
-        remove, self._remove = self._remove, None
-        if remove is not None:
-            remove(self._fd)
-
-
-class _Never:
-    def cancel(self) -> None:
-        pass
-
-
-if sys.version_info >= (3, 12):
-
-    def _start_eagerly(
-        run: Coroutine[Any, Any, None],
-        loop: asyncio.AbstractEventLoop,
-        context: Context,
-        task: _Task,
-    ) -> None:
-        task.native = asyncio.Task(run, loop=loop, context=context, eager_start=True)
-
-else:
-
-    def _start_eagerly(
-        run: Coroutine[Any, Any, None],
-        loop: asyncio.AbstractEventLoop,
-        context: Context,
-        task: _Task,
-    ) -> None:
-        """A new task hands its first step to its loop's `call_soon`. Take it from there."""
-        steps: list[Callable[[], None]] = []
-        attributes = loop.__dict__
-        wanted = context
-        usual = attributes.get("call_soon")
-
-        def intercept(callback: Any, *args: Any, context: Context | None = None) -> None:
-            if context is wanted:
-                steps.append(callback)
-            else:  # a finalizer's
-                loop.call_soon_threadsafe(callback, *args, context=context)
-
-        attributes["call_soon"] = intercept
+    async def run(self, body: TaskBody, runtime: Runtime, siblings: dict[Task, None]) -> None:
+        self.native = asyncio.current_task()
+        if self.cancel_called:  # asyncio would not have let it begin
+            self._interrupt(None)
         try:
-            task.native = asyncio.Task(run, loop=loop, context=context)
+            await body(self)
+        except (asyncio.CancelledError, GeneratorExit):
+            raise
+        except BaseException as error:
+            runtime.on_crash(error)
         finally:
-            if usual is None:
-                del attributes["call_soon"]
-            else:
-                attributes["call_soon"] = usual
-        context.run(steps[0])
+            self.native = None
+            siblings.pop(self, None)
+            if self._timer is not None:
+                self._timer.cancel()
+
+
+class _Nursery(Nursery):
+    async def __aenter__(self) -> Self:
+        self._group = await asyncio.TaskGroup().__aenter__()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self.cancel()
+        try:
+            await self.runtime.shielded(self._wait_for_tasks)
+        finally:
+            await self._group.__aexit__(None, None, None)
+
+    def _spawn(self, body: TaskBody, name: str, context: Context | None) -> Task:
+        task = _Task()
+        self._tasks[task] = None  # first: an eager task may end inside create_task
+        run = task.run(body, self.runtime, self._tasks)
+        self._group.create_task(run, name=name, context=context)
+        return task
+
+    async def _wait_for_tasks(self) -> None:
+        await asyncio.sleep(0)  # after which every task has begun
+        while running := [task.native for task in self._tasks if task.native is not None]:
+            await asyncio.wait(running)
+
+
+class _Host(Host):
+    """It has no TaskGroup, since a group must be left by the task that entered it.
+
+    The block itself waits for the one task.
+    """
+
+    async def __aenter__(self) -> Self:
+        self._body = asyncio.current_task()
+        self._has_cancelled_body = False
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        if self._has_cancelled_body and self._body is not None:
+            self._body.uncancel()
+
+    def cancel_body(self) -> bool:
+        self._has_cancelled_body = self._body is not None and self._body.cancel()
+        return self._has_cancelled_body
+
+    def _spawn(self, body: TaskBody, name: str, context: Context | None) -> Task:
+        task = _Task()
+        # Held here, since the loop refers to its tasks only weakly.
+        self._owner = asyncio.create_task(task.run(body, self.runtime, {}), name=name)
+        return task
 
 
 class AsyncioRuntime(Runtime):
-    def __init__(self) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__()
         self.now = time.monotonic  # uvloop's own clock ticks in milliseconds
-        self.loop = asyncio.get_running_loop()
-        self._run_if_idle = getattr(self.loop, "run_if_idle", None)
-        self._tasks: dict[_Task, None] = {}
-        # While a reader runs: the tasks that it has woken or started, and how to run each.
-        self.steps_to_take: list[tuple[Context, Callable[[Any], object], Any]] | None = None
-        self._errors: list[Exception] = []
+        self.loop = loop
+
+    def open_nursery(self) -> Nursery:
+        return _Nursery(self)
+
+    def open_host(self) -> Host:
+        return _Host(self)
+
+    def start_guest(self, body: TaskBody, name: str, context: Context) -> Task:
+        task = _Task()
+        self.loop.create_task(task.run(body, self, {}), name=f"trpc {name}", context=context)
+        return task
+
+    def current_task(self) -> object:
+        return asyncio.current_task(self.loop)
 
     def waiter(self) -> _Waiter:
         return _Waiter(self)
 
+    def watch(self, fd: int, *, write: bool = False) -> _Watch:
+        return _Watch(self.loop, fd, write)
+
     def checkpoint(self) -> Awaitable[None]:
         return asyncio.sleep(0)
+
+    async def shielded(self, wait: Callable[[], Awaitable[T]]) -> T:
+        cancelled = None
+        with anyio.CancelScope(shield=True):
+            while True:
+                try:
+                    result = await wait()
+                    break
+                except asyncio.CancelledError as error:
+                    cancelled = error
+        if cancelled is not None:
+            try:
+                raise cancelled
+            finally:
+                del cancelled  # its traceback holds this frame
+        return result
 
     def time_left(self) -> float:
         deadline = anyio.current_effective_deadline()
         return deadline if deadline == math.inf else deadline - self.loop.time()
 
-    def start(self, body: TaskBody, context: Context | None = None) -> None:
-        task = _Task(self)
-        self._tasks[task] = None
-        # Not create_task: an eager task factory would run the body inside the reader.
-        task.native = asyncio.Task(self._run(task, body), loop=self.loop, context=context)
-
-    def start_now(self, body: TaskBody, context: Context) -> None:
-        if self.steps_to_take is None:
-            self.start(body, context)
-        else:
-            self.steps_to_take.append((Context(), self._begin, (body, context)))
-
-    def _begin(self, job: tuple[TaskBody, Context]) -> None:
-        task = _Task(self)
-        self._tasks[task] = None
-        _start_eagerly(self._run(task, job[0]), self.loop, job[1], task)
-
-    async def _run(self, task: _Task, body: TaskBody) -> None:
-        try:
-            await body(task)
-        except Exception as error:
-            self._errors.append(error)
-        finally:
-            del self._tasks[task]
-            if task.timer is not None:
-                task.timer.cancel()
-
-    def call_soon(self, callback: Callable[[], None]) -> None:
-        self.loop.call_soon(callback)
-
-    def call_later(self, seconds: float, callback: Callable[[], None]) -> Cancellable:
-        return _Never() if seconds == math.inf else self.loop.call_later(seconds, callback)
-
-    def watch(self, fd: int, callback: Callable[[], None], *, write: bool = False) -> Cancellable:
-        loop = self.loop
-        (loop.add_writer if write else loop.add_reader)(fd, self._on_ready, callback)
-        return _Watch(loop.remove_writer if write else loop.remove_reader, fd)
-
-    def _on_ready(self, callback: Callable[[], None]) -> None:
-        steps: list[Any] = []
-        self.steps_to_take = steps
-        try:
-            callback()
-        finally:
-            self.steps_to_take = None
-            steps.reverse()
-            try:
-                while steps:
-                    context, step, argument = steps.pop()
-                    context.run(step, argument)
-            finally:  # after Ctrl-C, the other tasks are still owed their steps
-                for context, step, argument in reversed(steps):
-                    self.loop.call_soon(step, argument, context=context)
-
-    def borrow(self, callback: Callable[..., object], *args: Any) -> bool:
-        run_if_idle = self._run_if_idle
-        return run_if_idle is not None and not self._posted and run_if_idle(callback, *args)
-
-    def _call_from_thread(self, callback: Callable[[], None]) -> None:
+    def call_from_thread(self, callback: Callable[[], None]) -> None:
         try:
             self.loop.call_soon_threadsafe(callback)
         except RuntimeError:
             if not self.loop.is_closed():  # if it is, nobody is left to wake
                 raise
-
-    async def _join(self) -> None:
-        """Wait for every task, however often this one is cancelled meanwhile."""
-        cancelled: asyncio.CancelledError | None = None
-        with anyio.CancelScope(shield=True):
-            while running := [t.native for t in self._tasks if t.native and not t.native.done()]:
-                try:
-                    await asyncio.wait(running)
-                except asyncio.CancelledError as error:
-                    cancelled = error
-        self._close()
-        if len(self._errors) > 1:
-            raise ExceptionGroup("tasks of trpc's failed", self._errors)
-        if self._errors:
-            raise self._errors[0]
-        if cancelled is not None:
-            raise cancelled
-
-
-@asynccontextmanager
-async def open_runtime() -> AsyncIterator[Runtime]:
-    runtime = AsyncioRuntime()
-    try:
-        yield runtime
-    except GeneratorExit:  # the block was abandoned with its loop: nothing can be awaited
-        raise
-    except BaseException:
-        await runtime._join()
-        raise
-    await runtime._join()
-
-
-def visit_loop() -> Runtime:
-    return AsyncioRuntime()

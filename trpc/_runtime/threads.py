@@ -1,67 +1,25 @@
-"""Threads, which run the same coroutines as tasks do, and block where a task would yield."""
+"""Threads that work for tasks.
 
-import math
+Not concurrent.futures: its threads hold up the process's exit, and it takes locks that a signal
+handler could find held by the very thread that it has interrupted.
+"""
+
+import logging
+import sys
 import threading
 import time
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
-from contextlib import suppress
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection
+from contextvars import Context, copy_context
+from queue import SimpleQueue
+from threading import get_ident
+from typing import Generic, TypeVar
 
-from .base import Runtime, Scheduler
+from .base import Runtime
+from .condition import Condition
+
+logger = logging.getLogger("trpc")
 
 T = TypeVar("T")
-
-_FIRST_WAIT = 0.1
-
-
-class _Waiter:
-    __slots__ = ("_lock",)
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._lock.acquire()
-
-    def wake(self) -> None:
-        if self._lock.locked():
-            with suppress(RuntimeError):  # another thread has just done so
-                self._lock.release()
-
-    async def wait(self, timeout: float | None = None) -> None:
-        # A signal that comes as a thread is about to block does not wake it, and that moment is a
-        # long one when the thread has just woken the loop's. Python acts on it between the two.
-        first = _FIRST_WAIT if timeout is None else min(max(timeout, 0), _FIRST_WAIT)
-        if not self._lock.acquire(timeout=first):
-            rest = -1 if timeout is None else min(max(timeout - first, 0), threading.TIMEOUT_MAX)
-            self._lock.acquire(timeout=rest)
-
-
-class _Blocking(Scheduler):
-    def __init__(self) -> None:
-        self.now = time.monotonic
-
-    def waiter(self) -> _Waiter:
-        return _Waiter()
-
-    async def checkpoint(self) -> None:
-        pass
-
-    def time_left(self) -> float:
-        return math.inf
-
-
-BLOCKING = _Blocking()
-
-
-def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine that waits only through BLOCKING."""
-    try:
-        coroutine.send(None)
-    except StopIteration as stop:
-        result: T = stop.value
-        return result
-    coroutine.close()
-    raise RuntimeError("a blocking call tried to wait for an event loop")
 
 
 def start_thread(name: str, body: Callable[[], object]) -> threading.Thread:
@@ -71,19 +29,116 @@ def start_thread(name: str, body: Callable[[], object]) -> threading.Thread:
     return thread
 
 
+def portable_context() -> Context:
+    """A copy of this context that does not name the back end, so that anyio will look again."""
+    context = copy_context()
+    if sniffio := sys.modules.get("sniffio"):
+        context.run(sniffio.current_async_library_cvar.set, None)
+    return context
+
+
+class ThreadJob(Generic[T]):
+    """A function that one thread runs, while a task or another thread waits for its outcome."""
+
+    __slots__ = ("_error", "_function", "_value", "changed", "is_done", "thread")
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        self._function = function
+        self._error: BaseException | None = None
+        self.thread: threading.Thread | None = None
+        self.is_done = False
+        self.changed = Condition()
+
+    def run(self) -> None:
+        self.thread = threading.current_thread()
+        try:
+            self._value = self._function()
+        except BaseException as error:
+            self._error = error
+        del self._function, self  # the error's traceback holds this frame
+
+    def finish(self) -> None:
+        self.is_done = True
+        self.changed.notify()
+
+    def run_and_finish(self) -> None:
+        self.run()
+        self.finish()
+
+    def result(self) -> T:
+        """It lets go of the outcome, which may be large."""
+        try:
+            if self._error is not None:
+                raise self._error
+            return self._value
+        finally:
+            self._error = self._value = None  # type: ignore[assignment]
+
+
 async def run_in_thread(runtime: Runtime, name: str, function: Callable[[], T]) -> T:
     """Run a short blocking function. Unlike a pool's, this thread is gone afterwards."""
-    outcome: Future[T] = Future()
-    waiter = runtime.waiter()
-
-    def run() -> None:
-        try:
-            outcome.set_result(function())
-        except BaseException as error:
-            outcome.set_exception(error)
-        waiter.wake()
-
-    thread = start_thread(name, run)
-    await waiter.wait()
+    job = ThreadJob(function)
+    thread = start_thread(name, job.run_and_finish)
+    await job.changed.wait_for(lambda: job.is_done, runtime)
     thread.join()
-    return outcome.result()
+    return job.result()
+
+
+def run_on_loop(runtime: Runtime, function: Callable[[], T]) -> T:
+    """Run a short function on the loop, and block this thread until it has returned."""
+    if get_ident() == runtime.thread:
+        return function()
+    job = ThreadJob(function)
+    runtime.post(job.run_and_finish)
+    job.changed.block_until(lambda: job.is_done)
+    return job.result()
+
+
+_Work = tuple[Callable[[], object], Callable[[], object] | None]
+
+
+class ThreadPool:
+    """Up to `size` threads, started as they are needed. Only one thread may submit work."""
+
+    def __init__(self, name: str, size: int) -> None:
+        self._name = name
+        self._size = size
+        # Its submitter bounds it: by a count of free threads, or by the futures that users hold.
+        self._queue: SimpleQueue[_Work | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._idle: list[None] = []  # a count that any thread can change in one step
+
+    def submit(self, work: Callable[[], object], then: Callable[[], object] | None = None) -> None:
+        """`then` runs once the thread counts as idle, so the work that it causes starts no other.
+
+        Raises RuntimeError if the system has no thread to give.
+        """
+        if self._idle:
+            self._idle.pop()
+        elif len(self._threads) < self._size:
+            self._threads.append(start_thread(self._name, self._serve))
+        self._queue.put((work, then))
+
+    def close(self) -> None:
+        """Each thread ends when no work is left."""
+        self._queue.put(None)
+
+    def join(self, timeout: float, but: Collection[object] = ()) -> None:
+        deadline = time.monotonic() + timeout
+        for thread in self._threads:
+            if thread is not threading.current_thread() and thread not in but:
+                thread.join(max(deadline - time.monotonic(), 0))
+
+    def _serve(self) -> None:
+        while (entry := self._queue.get()) is not None:
+            work, then = entry
+            try:
+                work()
+            except BaseException:  # say, sys.exit() in a future's callback: the pool must go on
+                logger.exception("a job of the thread 'trpc %s' failed", self._name)
+            if len(self._idle) < self._size:
+                self._idle.append(None)
+            if then is not None:
+                then()
+            del entry, work, then
+        self._queue.put(None)  # for the next thread

@@ -1,296 +1,364 @@
-"""One call, from its arrival to its one answer."""
+"""One call on the server, from its arrival to its one answer.
+
+Every call is a task that takes the same steps: decode the arguments, run the middleware if there
+is any, invoke the handler, encode the result, and answer. An `async def` handler is awaited in that
+task. A plain one runs in a thread, and the task waits for it.
+
+A thread cannot be interrupted. So a cancelled call's task goes on waiting for its thread, which
+keeps its place among the server's calls, and answers when that returns. Only a server that has
+shut down leaves a thread behind. Middleware that stops waiting for a thread answers at once.
+"""
 
 import inspect
 import logging
 import math
 from collections.abc import Callable
-from contextvars import Context, copy_context
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from threading import get_ident
+from typing import Any, Literal
 
-from .._codec import Parcel, Received
-from .._connection import COPIED_AT_ONCE
-from .._context import served
+import anyio
+
+from .._codec import Parcel
+from .._connection import COPIED_AT_ONCE, Connection
 from .._errors import ProtocolError, RPCCancelled, RPCEncodeError, RPCOverloaded
-from .._failures import describe, summarize
+from .._failures import describe, failed_after_items, invites_retry, summarize
 from .._middleware import Request, run_chain
 from .._outlet import Outlet
-from .._protocol import Code, Failure, Mode
-from .._runtime import BLOCKING, Scheduler, Task, run_blocking
+from .._protocol import Code, Failure, Mode, ServerSession, events
+from .._runtime import Task, ThreadJob, interruptible, portable_context, protected
+from .._served import served
 from .._stream import Inlet, Stream
-from .._thread_pool import Job
+from .dispatcher import Dispatcher
 from .endpoints import Handler
-
-if TYPE_CHECKING:
-    from .connection import ServerConnection
-    from .dispatcher import Dispatcher
+from .peer import Peer
 
 logger = logging.getLogger("trpc")
 
+State = Literal["queued", "running", "cancelled", "answered"]
+Step = Literal["start", "cancel", "answer"]
+
+# A step that has no entry does not happen. A cancelled call's answer is its `reason`.
+_NEXT_STATE: dict[State, dict[Step, State]] = {
+    "queued": {"start": "running", "cancel": "cancelled", "answer": "answered"},
+    "running": {"start": "running", "cancel": "cancelled", "answer": "answered"},
+    "cancelled": {"answer": "answered"},
+    "answered": {},
+}
+
 # An encoded result, a failure, or None for the end of a stream or of a one-way call.
 Outcome = bytes | Parcel | Failure | None
+_Transform = Callable[[Any], Any] | None
 
 CALLER_LEFT = Failure(Code.CANCELLED, "the caller has left")
 _NO_METADATA: dict[str, Any] = {}
 
 
-class ServerCall:
-    """It runs as a task, in a thread, or (under middleware) as a task that waits for a thread."""
+class _ThreadExit(RuntimeError):
+    """Carries a thread's SystemExit or the like, which a task would take to be meant for it."""
 
+
+def send_answer(
+    connection: Connection[ServerSession], id: int, method: str, mode: int, outcome: Outcome
+) -> None:
+    session = connection.session
+    if isinstance(outcome, Failure):
+        if mode == Mode.ONE_WAY:
+            text = outcome.traceback or outcome.message
+            logger.error("the one-way call of %r failed: %s", method, text.rstrip())
+        if mode == Mode.ONE_WAY or outcome is CALLER_LEFT:
+            session.send_end(id)
+        else:
+            session.send_error(id, outcome)
+    elif outcome is None:
+        session.send_end(id)
+    else:
+        session.send_result(id, outcome)
+    connection.flush_or_batch(bool(session.calls))
+
+
+class ServerCall:
     # Defaults, which most calls never change, and so need not set.
-    metadata = _NO_METADATA
-    # Why it was cancelled, which is then its answer.
+    state: State = "queued"
     reason: Failure | None = None
-    # Set at shutdown, while its thread still has time to answer.
-    warning: Failure | None = None
+    metadata = _NO_METADATA
+    #: Whether its handler asked for the shutdown, which then does not cancel it.
     is_spared = False
-    has_started = False
-    is_finished = False
-    _is_answered = False
-    _task: Task | None = None
-    _job: Job | None = None
-    _job_context: Context | None = None
+    #: The handler's coroutine or generator, while it runs in the task.
+    activity: object = None
+    task: Task | None = None
+    inlets: tuple[Inlet, ...] = ()
+    _jobs: tuple[ThreadJob[Any], ...] = ()
+    _is_abandoned = False
     _outlet: Outlet | None = None
-    _inlets: tuple[Inlet, ...] = ()
-    _streams: tuple[Stream[Any], ...] = ()
-    _outcome: Outcome = None
 
     def __init__(
         self,
-        connection: "ServerConnection",
-        id: int,
+        dispatcher: Dispatcher,
+        connection: Connection[ServerSession],
+        peer: Peer,
         handler: Handler,
-        payload: bytes | Received,
-        mode: int,
-        time_left: float | None,
-        streams: int,
+        arrival: events.Call,
     ) -> None:
-        self.connection = connection
-        self.dispatcher: Dispatcher = connection.dispatcher
-        self.id = id
+        self.dispatcher = dispatcher
+        self.peer = peer
         self.handler = handler
-        self.mode = mode
-        self.arrived = connection.runtime.now()
-        self._deadline = math.inf if time_left is None else self.arrived + time_left
-        self._payload = payload
-        self._held_bytes = len(payload)
-        self._runners = 1  # its task and its thread, of which the last to leave answers
-        if mode == Mode.STREAM:
-            self._outlet = Outlet(connection, id, f"an item of {handler.name!r}")
-        if streams:
-            opened = [connection.open_input(id + 1 + n, handler.name) for n in range(streams)]
-            self._inlets, self._streams = zip(*opened, strict=True)
+        self.id = arrival.id
+        self.mode = arrival.mode
+        self.arrived = dispatcher.runtime.now()
+        self.nested_calls: set[object] = set()
+        self._connection = connection
+        self._deadline = math.inf if arrival.time_left is None else self.arrived + arrival.time_left
+        self._payload, arrival.payload = arrival.payload, b""
+        self._held_bytes = len(self._payload)
+        if handler.is_stream:
+            self._outlet = Outlet(connection, self.id, f"an item of {handler.name!r}")
+
+    @property
+    def is_in_thread(self) -> bool:
+        return any(not job.is_done for job in self._jobs)
 
     def time_left(self) -> float:
         if self._deadline == math.inf:
             return math.inf
-        return self._deadline - self.connection.runtime.now()
+        return self._deadline - self.dispatcher.runtime.now()
+
+    def is_current(self) -> bool:
+        runtime, task = self.dispatcher.runtime, self.task
+        if get_ident() != runtime.thread:
+            return True
+        if task is None or (current := runtime.current_task()) is None:
+            return False
+        # Of other tasks' parents, asyncio says nothing, and anyio knows those of its own groups.
+        return current is task.native or anyio.get_current_task().parent_id == id(task.native)
 
     def time_left_to_inherit(self) -> float:
         # Not once its task has been cancelled, or `finally: await client.clean_up()` would fail.
-        task = self._task
-        is_over = self.is_finished or (task is not None and task.cancel_called and not self._job)
+        task, is_on_loop = self.task, get_ident() == self.dispatcher.runtime.thread
+        is_over = task is None or (is_on_loop and task.cancel_called)
         return math.inf if is_over else self.time_left()
 
     def notice_cancellation(self) -> bool:
-        # What a thread returns after it has seen this is no answer, but a job left half done.
-        noticed = self._expiry() if self.time_left() <= 0 else self.warning
-        if noticed is not None and self.reason is None:
-            self.reason = noticed
+        """For any thread. What a handler returns once it has seen this is a job left half done."""
+        if self.reason is None and (self.state != "answered" or self.time_left() <= 0):
+            self.reason = self._reason_to_stop()
         return self.reason is not None
 
-    @property
-    def is_in_thread(self) -> bool:
-        return self._job is not None or (self._is_answered and not self.is_finished)
-
     def cancel(self, reason: Failure) -> None:
-        self.reason = self.reason or reason
-        self._close_streams()
-        if self._task is not None:
-            self._task.cancel()
-        self._withdraw()
+        if self._take("cancel"):
+            self.reason = self.reason or reason
+            self._close_streams()
+            if self.task is not None:
+                self.task.cancel(self.dispatcher.settings.cancel_again_after)
 
-    def shut_down(self, reason: Failure) -> None:
-        """Cancel it, unless it is a plain function whose thread has begun."""
-        if self._job is None or self.handler.is_stream or self._withdraw(reason):
-            self.cancel(reason)
-        else:
-            self.warning = reason
+    def shut_down(self) -> None:
+        """Cancel it, unless it is a plain function whose thread may still answer."""
+        if not self.is_spared and (self.handler.is_stream or not self._jobs):
+            self.cancel(self._shutdown_reason())
 
-    def abandon(self, reason: Failure) -> None:
-        """Answer for a thread that does not return."""
-        self.cancel(reason)
-        self._finish()
+    def abandon(self) -> None:
+        """Cancel it in any case, and wait for no thread."""
+        self._is_abandoned = True
+        self.cancel(self._shutdown_reason())
+        for job in self._jobs:
+            job.changed.notify()
 
     async def run(self, task: Task) -> None:
-        if self.handler.is_threaded and not self.dispatcher.middleware and self.reason is None:
-            self.run_in_thread()  # it only had to wait for the calls before it
-            return
-        self._task = task
-        self._release_payload()
-        if self._deadline != math.inf:
-            task.cancel_after(self.time_left())
-        try:
-            self._outcome = await self._answer(self.connection.runtime)
-        except BaseException as error:
-            if self.reason is None:
-                stopped = self._failure(error) if not task.cancel_called else self._expiry()
-                self.reason = stopped
-            if isinstance(error, KeyboardInterrupt | GeneratorExit) or (
-                isinstance(error, BaseExceptionGroup) and error.subgroup(KeyboardInterrupt)
-            ):
-                raise
-        finally:
-            self._task = None
-            if self._runners > 1:  # middleware has left its thread behind
-                self._send_answer()
-                self.reason = self.reason or CALLER_LEFT
-            self._leave()
-
-    def run_in_thread(self) -> None:
-        def answer() -> None:
-            try:
-                self._outcome = run_blocking(self._answer(BLOCKING))
-            except BaseException as error:
-                self._outcome = self._failure(error)
-
-        try:
-            if self._start_job(self.dispatcher.context.copy(), answer):
-                self._release_payload()
-        except RPCOverloaded as error:
-            self._outcome = self._failure(error)
-            self._leave()
-
-    async def _answer(self, scheduler: Scheduler) -> Outcome:
-        if self.reason is not None:
-            return self.reason
-        if self._deadline != math.inf and self.time_left() <= 0:
-            return self._expiry()
+        self.task = task
         served.set(self)
-        self.has_started = True
-        connection = self.connection
+        if self._deadline != math.inf:
+            task.cancel_after(self.time_left(), self.dispatcher.settings.cancel_again_after)
+        try:
+            try:
+                outcome = await self._produce()
+            except BaseException as error:
+                if isinstance(error, KeyboardInterrupt) or (
+                    isinstance(error, BaseExceptionGroup) and error.subgroup(KeyboardInterrupt)
+                ):
+                    raise
+                outcome = None
+                if isinstance(error, Exception) or not task.cancel_called:
+                    outcome = self._failure(error)
+                else:
+                    self.cancel(self._expiry())  # any other cancellation has given its reason
+            if self._jobs and self.is_in_thread:
+                await self._wait_for_threads(outcome)
+            self._answer(outcome)
+        finally:
+            self.task = self.activity = None
+            self._jobs = ()
+
+    def _take(self, step: Step) -> bool:
+        state = _NEXT_STATE[self.state].get(step)
+        self.state = state or self.state
+        return state is not None
+
+    async def _produce(self) -> Outcome:
+        if (reason := self.reason or self._reason_to_stop()) is not None:
+            return reason
+        connection = self._connection
         payload, self._payload = self._payload, b""
-        streams, self._streams = self._streams, ()
+        streams = [self._open_stream(inlet) for inlet in self.inlets] if self.inlets else ()
         try:
             args, kwargs, self.metadata = connection.decoder.decode_arguments(payload, streams)
         except ProtocolError as error:
-            connection.runtime.run(connection.drop, error)
+            connection.drop(error)
             return CALLER_LEFT
         except RPCEncodeError as error:
             return describe(Code.ENCODE, f"the server {error}", error.cause)
         del payload, streams
+        if self.dispatcher.middleware:
+            outcome = self._encode(await self._intercept(list(args), dict(kwargs)))
+        elif self.handler.is_threaded:
+            # It is encoded in the thread, whose next handler might otherwise change it first.
+            return await self._invoke_in_thread(partial(self._answer_plainly, args, kwargs))  # type: ignore[no-any-return]
+        else:
+            outcome = self._encode(await self._invoke(args, kwargs))
+        return self._secure(outcome, args, kwargs) if isinstance(outcome, Parcel) else outcome
+
+    async def _intercept(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        handler = self.handler
+        request = Request("server", handler.name, args, kwargs, self.metadata, handler.is_stream)
+        self._take("start")  # middleware may have effects too
+        return await run_chain(self.dispatcher.middleware, request, partial(self._proceed, request))
+
+    @protected
+    async def _proceed(self, request: Request) -> Any:
+        self.metadata = request.metadata
+        arguments = request.args, request.kwargs, request._item_transform()
         try:
-            if self.dispatcher.middleware:
-                value = await self._intercept(args, kwargs)
-            elif self.handler.is_threaded or self.handler.is_stream:
-                value = await self._invoke(args, kwargs, scheduler)
-            else:
-                value = await self.handler.function(*args, **kwargs)
+            if self.handler.is_threaded:
+                return await self._invoke_in_thread(partial(self._call_plainly, *arguments))
+            return await self._invoke(*arguments)
         except Exception as error:
-            return self._failure(error)
+            if self._has_sent_items() and invites_retry(error):
+                raise failed_after_items(self.handler.name, error) from error
+            raise
+
+    @interruptible
+    async def _invoke(
+        self, args: list[Any], kwargs: dict[str, Any], transform: _Transform = None
+    ) -> Any:
+        self._start()
+        self.activity = activity = self.handler.function(*args, **kwargs)
+        if self._outlet is None:
+            return await activity
+        await self._outlet.pump(activity, self.dispatcher.runtime, transform)
+        return None
+
+    async def _invoke_in_thread(self, function: Callable[[], Any]) -> Any:
+        workers, name = self.dispatcher.workers, self.handler.name
+        function = partial(portable_context().run, function)
+        if self.handler.is_stream:
+            self._start()
+            job = workers.start_generator(function, name)
+        else:
+            await workers.reserve(self._connection, name)
+            if (reason := self.reason or self._reason_to_stop()) is not None:
+                workers.release()
+                self.cancel(reason)
+                raise RPCCancelled(reason.message)
+            self._start()
+            job = workers.start_function(function, self)
+        del function
+        self._jobs += (job,)
+        await job.changed.wait_for(lambda: job.is_done, self.dispatcher.runtime)
+        try:
+            return job.result()
+        except Exception:
+            raise
+        except BaseException as error:
+            raise _ThreadExit(repr(error)) from error
+
+    def _call_plainly(
+        self, args: list[Any], kwargs: dict[str, Any], transform: _Transform = None
+    ) -> Any:
+        value = self.handler.function(*args, **kwargs)
+        if self._outlet is None:
+            return value
+        self._outlet.pump_in_thread(value, transform)
+        return None
+
+    def _answer_plainly(self, args: list[Any], kwargs: dict[str, Any]) -> Outcome:
+        outcome = self._encode(self._call_plainly(args, kwargs))
+        return self._secure(outcome, args, kwargs) if isinstance(outcome, Parcel) else outcome
+
+    async def _wait_for_threads(self, outcome: Outcome) -> None:
+        runtime = self.dispatcher.runtime
+        if self.state == "running":
+            self._answer(outcome)
+            self.reason = CALLER_LEFT
+        for job in self._jobs:
+            has_ended = partial(self._has_ended, job)
+            await runtime.shielded(partial(job.changed.wait_for, has_ended, runtime))
+            try:
+                job.result() if job.is_done else None
+            except BaseException as error:
+                self._failure(error)  # which logs it
+
+    def _has_ended(self, job: ThreadJob[Any]) -> bool:
+        return job.is_done or self._is_abandoned
+
+    def _encode(self, value: Any) -> Outcome:
         if self.mode != Mode.UNARY or self.reason is not None:
             return None
         try:
-            result = connection.encoder.encode(value, self.handler.subject)
+            return self._connection.encoder.encode(value, self.handler.subject)
         except RPCEncodeError as error:
             if inspect.iscoroutine(value):
                 value.close()
             return describe(Code.ENCODE, str(error), error.cause)
-        if isinstance(result, Parcel):
-            # The handler cannot wait for its value to be read. So only a value that nothing else
-            # can reach is safe to read in slices.
-            del args, kwargs, value
-            if len(result) <= COPIED_AT_ONCE or not result.is_private():
-                result.snapshot(connection.link.share)
+
+    def _secure(self, result: Parcel, args: list[Any], kwargs: dict[str, Any]) -> Parcel:
+        """A handler cannot wait for its value to be read. So a value is read in slices only if
+        nothing else can reach it, and is otherwise copied now.
+        """
+        args.clear()
+        kwargs.clear()
+        if len(result) <= COPIED_AT_ONCE or not result.is_private():
+            result.snapshot(self._connection.link.share)
         return result
 
-    async def _invoke(
-        self,
-        args: list[Any],
-        kwargs: dict[str, Any],
-        scheduler: Scheduler,
-        transform: Callable[[Any], Any] | None = None,
-    ) -> Any:
-        value = self.handler.function(*args, **kwargs)
-        if self._outlet is not None:
-            await self._outlet.pump(value, scheduler, transform)
-            return None
-        return value if self.handler.is_threaded else await value
+    @protected
+    def _start(self) -> None:
+        self._take("start")
+        self._release_payload()
 
-    async def _intercept(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        runtime = self.connection.runtime
-        request = Request(
-            "server", self.handler.name, args, kwargs, self.metadata, self.handler.is_stream
-        )
-
-        async def proceed() -> Any:
-            self.metadata = request.metadata
-            transform = request._item_transform()
-            invoke = partial(self._invoke, request.args, request.kwargs, transform=transform)
-            if self.handler.is_threaded:
-                return await self._await_thread(lambda: run_blocking(invoke(BLOCKING)))
-            return await invoke(runtime)
-
-        return await run_chain(self.dispatcher.middleware, request, proceed)
-
-    async def _await_thread(self, function: Callable[[], Any]) -> Any:
-        waiter = self.connection.runtime.waiter()
-        values: list[Any] = []
-        errors: list[BaseException] = []
-
-        def call() -> None:
-            try:
-                values.append(function())
-            except BaseException as error:
-                errors.append(error if isinstance(error, Exception) else RuntimeError(repr(error)))
-
-        self._start_job(copy_context(), call, waiter.wake)
-        self._runners += 1
-        try:
-            await waiter.wait()
-        finally:
-            self._withdraw()
-        if errors:
-            raise errors.pop()
-        return values.pop()
-
-    def _start_job(
-        self, context: Context, body: Callable[[], None], then: Callable[[], None] | None = None
-    ) -> bool:
-        def done() -> None:
-            # Not `is job`: that cycle would keep the arguments until a full collection.
-            if self._job_context is context:
-                self._job = self._job_context = None
-            self._leave()
-            if then is not None:
-                then()
-
-        def job() -> Callable[[], None]:
-            context.run(body)
-            return partial(self.connection.runtime.hand_over, done)
-
-        has_thread = self.dispatcher.submit(self.handler, job)
-        self._job, self._job_context = job, context
-        return has_thread
-
-    def _withdraw(self, reason: Failure | None = None) -> bool:
-        if self._job is None or not self.dispatcher.workers.withdraw(self._job):
-            return False
-        self.reason = self.reason or reason
-        self._job = self._job_context = None
-        self._leave()
-        return True
+    def _answer(self, outcome: Outcome) -> None:
+        if self._take("answer"):
+            self._release_payload()
+            self._close_streams()
+            if (goodbye := self.dispatcher.goodbye).code == Code.FAILED:
+                self._connection.session.say_goodbye(goodbye)  # which is then every call's answer
+            outcome = self.reason or outcome
+            send_answer(self._connection, self.id, self.handler.name, self.mode, outcome)
 
     def _failure(self, error: BaseException) -> Failure:
         if self.time_left() <= 0:
             return self._expiry()
+        if isinstance(error, _ThreadExit) and error.__cause__ is not None:
+            error = error.__cause__
         name = self.handler.name
-        if isinstance(error, RPCOverloaded) and not error._from_a_call:
+        if isinstance(error, RPCOverloaded) and not (error._from_a_call or self._has_sent_items()):
             return describe(Code.OVERLOADED, str(error))
         if self.reason is not None and not isinstance(error, RPCCancelled):
             logger.warning("%r raised after it was cancelled", name, exc_info=error)
         code = Code.STREAM if self.handler.is_stream else Code.RAISED
         return describe(code, f"{name!r} raised {summarize(error)}", error)
+
+    def _reason_to_stop(self) -> Failure | None:
+        """One that has arisen, although the loop may not have acted on it yet."""
+        if (
+            self.dispatcher.refusal is not None
+            and self.dispatcher.is_past_grace()
+            and not self.is_spared
+        ):
+            return self._shutdown_reason()
+        return self._expiry() if self._deadline != math.inf and self.time_left() <= 0 else None
+
+    def _shutdown_reason(self) -> Failure:
+        dispatcher = self.dispatcher
+        return (self.state == "queued" and dispatcher.refusal) or dispatcher.goodbye
 
     def _expiry(self) -> Failure:
         seconds = max(self._deadline - self.arrived, 0)
@@ -298,33 +366,20 @@ class ServerCall:
             Code.EXPIRED, f"the call of {self.handler.name!r} timed out after {seconds:.3g} s"
         )
 
+    def _has_sent_items(self) -> bool:
+        return self._outlet is not None and self._outlet.has_sent
+
     def _release_payload(self) -> None:
-        if self._held_bytes:
-            self.connection.release(self._held_bytes)
-            self._held_bytes = 0
+        if self._held_bytes and self._connection.session.release_call(self._held_bytes):
+            self._connection.flush_soon()
+        self._held_bytes = 0
+
+    def _open_stream(self, inlet: Inlet) -> Stream[Any]:
+        return Stream(inlet, lambda runtime, is_scoped: inlet.ask_for_items())
 
     def _close_streams(self) -> None:
         if self._outlet is not None:
             self._outlet.close()
-        for inlet in self._inlets:
+        for inlet in self.inlets:
             # Never a clean end: the handler would take half an upload for the whole.
             inlet.close(RPCCancelled(f"the call of {self.handler.name!r} has ended"))
-
-    def _leave(self) -> None:
-        self._runners -= 1
-        if not self._runners:
-            self._finish()
-
-    def _finish(self) -> None:
-        if not self.is_finished:
-            self.is_finished = True
-            self._send_answer()
-            self.dispatcher.forget(self)
-
-    def _send_answer(self) -> None:
-        if not self._is_answered:
-            self._is_answered = True
-            outcome, self._outcome = self._outcome, None
-            self.connection.answer(self.id, self.handler.name, self.mode, self.reason or outcome)
-            self._release_payload()
-            self._close_streams()

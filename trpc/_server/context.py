@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
-from .._context import served
+from .._served import served
 from .call import ServerCall
-
-if TYPE_CHECKING:
-    from .peer import Peer
-    from .server import Server
+from .peer import Peer
+from .server import Server
 
 
 class CallContext:
@@ -40,12 +38,12 @@ class CallContext:
         return self._call.notice_cancellation()
 
     @property
-    def server(self) -> "Server":
-        return self._call.dispatcher.server
+    def server(self) -> Server:
+        return cast(Server, self._call.dispatcher.server)
 
     @property
-    def peer(self) -> "Peer":
-        return self._call.connection.peer
+    def peer(self) -> Peer:
+        return self._call.peer
 
 
 def current_call() -> CallContext:

@@ -111,7 +111,7 @@ def endpoints(service: object, *, marked_only: bool = False) -> dict[str, Callab
 class Handler:
     """An offered function, and what kind it is."""
 
-    __slots__ = ("function", "is_stream", "is_threaded", "name", "subject")
+    __slots__ = ("function", "is_stream", "is_threaded", "name", "subject", "task_name")
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         if not callable(function):
@@ -120,6 +120,7 @@ class Handler:
             raise ValueError(f"cannot offer {name!r}; give it a name that does not start with '_'")
         self.name = name
         self.subject = f"the result of {name!r}"
+        self.task_name = f"call of {name!r}"
         self.function = function
         self.is_stream, self.is_threaded = _classify(function)
 

@@ -3,8 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from .._runtime import Runtime, Signal
-from .._stream import scheduler_for_task
+from .._runtime import Condition, Runtime, runtime_for_task
 
 logger = logging.getLogger("trpc")
 
@@ -16,7 +15,7 @@ class Peer:
         self._runtime = runtime
         self._number = number
         self._is_closed = False
-        self._changed = Signal()
+        self._changed = Condition()
         self._callbacks: list[Callable[[], object]] = []
 
     def __repr__(self) -> str:
@@ -24,9 +23,9 @@ class Peer:
 
     async def wait_closed(self) -> None:
         """Return once the connection has ended, for whatever reason."""
-        scheduler = scheduler_for_task(self._runtime)
-        await scheduler.checkpoint()
-        await self._changed.wait_for(lambda: self._is_closed, scheduler)
+        runtime = runtime_for_task(self._runtime)
+        await runtime.checkpoint()
+        await self._changed.wait_for(lambda: self._is_closed, runtime)
 
     def on_close(self, callback: Callable[[], object]) -> None:
         """Have a plain function called on the server's loop once the connection has ended."""

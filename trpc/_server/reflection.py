@@ -1,24 +1,37 @@
 """The methods that every server has. No Python method can take their names."""
 
-from typing import TYPE_CHECKING, Any
+import traceback
+from collections.abc import Callable, Iterable
+from typing import Any
 
-from .._context import served
+from .._served import served
+from .call import ServerCall
+from .dispatcher import Dispatcher
 from .endpoints import Handler
-
-if TYPE_CHECKING:
-    from .dispatcher import Dispatcher
 
 _MOST_CALLS_LISTED = 1000
 
 
-def reflection_handlers(dispatcher: "Dispatcher") -> dict[str, Handler]:
+def waiting_place(call: ServerCall) -> str:
+    """The lines at which a call's coroutines wait, from its handler inwards."""
+    frames, link = [], call.activity
+    while frame := getattr(link, "cr_frame", None) or getattr(link, "ag_frame", None):
+        frames.append((frame, frame.f_lineno))
+        link = getattr(link, "cr_await", None) or getattr(link, "ag_await", None)
+    lines = traceback.StackSummary.extract(frames, lookup_lines=False)
+    return " > ".join(f"{f.filename}:{f.lineno} in {f.name}" for f in lines) or "its middleware"
+
+
+def reflection_handlers(
+    dispatcher: Dispatcher, calls: Iterable[ServerCall], shut_down: Callable[[], None]
+) -> Iterable[Handler]:
     settings = dispatcher.settings
 
     async def describe() -> dict[str, Any]:
         now = dispatcher.runtime.now()
-        others = [call for call in dispatcher.calls if call is not served.get()]
+        others = [call for call in calls if call is not served.get()]
         return {
-            "address": dispatcher.server.address,
+            "address": dispatcher.address,
             "methods": [
                 handler.describe()
                 for name, handler in sorted(dispatcher.handlers.items())
@@ -27,7 +40,7 @@ def reflection_handlers(dispatcher: "Dispatcher") -> dict[str, Handler]:
             "calls": [
                 {
                     "method": call.handler.name,
-                    "state": "running" if call.has_started else "queued",
+                    "state": "queued" if call.state == "queued" else "running",
                     "seconds": now - call.arrived,
                 }
                 for call in others[:_MOST_CALLS_LISTED]
@@ -37,10 +50,10 @@ def reflection_handlers(dispatcher: "Dispatcher") -> dict[str, Handler]:
 
     async def setting(name: str) -> Any:
         harmless = {
-            "address": dispatcher.server.address,
+            "address": dispatcher.address,
             "num_workers": settings.num_workers,
             "timeout": settings.thread_timeout,
-            **{limit: getattr(settings.limits, limit) for limit in settings.limits.__slots__},
+            **settings.limits.by_name(),
         }
         if name not in harmless:
             raise AttributeError(f"a server does not tell {name!r}, only {', '.join(harmless)}")
@@ -49,10 +62,10 @@ def reflection_handlers(dispatcher: "Dispatcher") -> dict[str, Handler]:
     async def shutdown() -> None:
         if not settings.allow_remote_shutdown:
             raise PermissionError("this server was not started with allow_remote_shutdown=True")
-        dispatcher.server.shutdown_nowait()
+        shut_down()
 
     built_in = {
         f"trpc.{function.__name__}": Handler(f"trpc.{function.__name__}", function)
         for function in (describe, setting, shutdown)
     }
-    return built_in
+    return built_in.values()

@@ -1,24 +1,30 @@
-"""`serve`, and the order in which a server stops."""
+"""`serve`, and the order in which a server stops.
+
+The server's owner task holds a nursery with the acceptor, a task for each connection, and the
+one-way calls. It waits until the server is told to stop, takes the steps of `_stop_in_order`, and
+leaves the nursery. docs/topics/task-tree.md has the picture.
+"""
 
 import logging
-import math
 from collections.abc import Callable, Iterable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from functools import partial
+from itertools import count
 from typing import Any, Unpack
 
-from .._context import served
 from .._failures import describe, summarize
 from .._limits import check_seconds
 from .._options import ServeOptions, ServerSettings
-from .._protocol import Code, Failure
-from .._runtime import OwningBlock, Runtime, Signal, Task, run_in_thread
-from .._stream import scheduler_for_task
-from .._transport import Address, Listener, bind
+from .._protocol import Code
+from .._runtime import Block, Condition, Nursery, Task, protected, run_in_thread, runtime_for_task
+from .._served import served
+from .._transport import Address, Link, Listener, bind
 from .call import ServerCall
 from .dispatcher import Dispatcher
+from .end import ServerEnd
 from .endpoints import Handler, handlers_of, name_function
-from .reflection import reflection_handlers
+from .reflection import reflection_handlers, waiting_place
 
 logger = logging.getLogger("trpc")
 
@@ -32,19 +38,22 @@ class ServerStatistics:
 
 
 class Server:
-    """A running server, from `trpc.serve`. Its plain methods may be called from any thread."""
+    """A running server, from `trpc.serve`.
 
-    def __init__(self, runtime: Runtime, listener: Listener, settings: ServerSettings) -> None:
-        self._runtime = runtime
-        self._listener = listener
+    Its plain methods may be called from any thread, and from a signal handler.
+    """
+
+    def __init__(self, nursery: Nursery, address: str, settings: ServerSettings) -> None:
+        self._runtime = nursery.runtime
         self._settings = settings
-        self._dispatcher = Dispatcher(self, runtime, settings)
-        self._dispatcher.handlers.update(reflection_handlers(self._dispatcher))
-        self._goodbye = Failure(Code.CANCELLED, f"the server at {self.address} shut down")
-        self._end_of_grace = math.inf
+        self._dispatcher = Dispatcher(self, address, nursery, settings)
+        self._ends: dict[ServerEnd, None] = {}
+        self._calls: dict[ServerCall, None] = {}
+        self._numbers = count(1)
         self._error: BaseException | None = None
         self._is_closed = False
-        self._phase_changed = Signal()
+        self._phase_changed = Condition()
+        self._offer(reflection_handlers(self._dispatcher, self._calls, self.shutdown_nowait))
 
     def __repr__(self) -> str:
         return f"<trpc.Server at {self.address}>"
@@ -52,25 +61,27 @@ class Server:
     @property
     def address(self) -> str:
         """Where clients connect: with the real port, if `:0` was asked for."""
-        return self._listener.address
+        return self._dispatcher.address
 
     def register_function(self, func: Callable[..., Any], name: str | None = None) -> None:
         """Offer one more function, under its own name unless another is given."""
         self._offer([name_function(func, name)])
 
     def statistics(self) -> ServerStatistics:
-        calls = list(self._dispatcher.calls)
-        running = sum(call.has_started for call in calls)
-        outboxes = [connection.session.outbox for connection in list(self._dispatcher.connections)]
+        calls = list(self._calls)
+        queued = sum(call.state == "queued" for call in calls)
+        outboxes = [end.session.outbox for end in self._connections()]
         buffered = sum(outbox.small_bytes + outbox.large_bytes for outbox in outboxes)
-        return ServerStatistics(len(outboxes), running, len(calls) - running, buffered)
+        return ServerStatistics(len(outboxes), len(calls) - queued, queued, buffered)
 
+    @protected
     def shutdown_nowait(self, grace: float = 0) -> None:
         """Begin to shut down. Called from a handler, this spares that handler's call."""
         check_seconds("grace", grace)
         if (call := self._own_call()) is not None:
             call.is_spared = True
-        self._runtime.run(self._stop, grace)
+        self._refuse_calls(grace)
+        self._runtime.post(self._announce_stop)
 
     async def shutdown(self, grace: float = 0) -> None:
         """Refuse new calls, give running ones `grace` seconds, cancel the rest, and close.
@@ -81,25 +92,31 @@ class Server:
         if self._own_call() is None:
             await self.wait_closed()
 
+    @protected
     def fail(self, error: BaseException) -> None:
         """Stop for a fatal fault. Every caller gets RPCConnectionLost, with this as its cause."""
         if not isinstance(error, BaseException):
             raise TypeError(f"fail takes an exception, not {error!r}")
-        message = f"the server at {self.address} failed: {summarize(error)}"
-        self._runtime.run(self._fail, error, describe(Code.FAILED, message, error))
+        if self._error is None and not self._is_closed:
+            self._error = error
+            message = f"the server at {self.address} failed: {summarize(error)}"
+            dispatcher = self._dispatcher
+            dispatcher.goodbye = dispatcher.refusal = describe(Code.FAILED, message, error)
+            self._refuse_calls(0)
+            self._runtime.post(self._announce_stop)
 
     async def wait_stopping(self) -> None:
         """Return once new calls are refused: the time to end streams that would use up a grace."""
-        await self._wait_for_phase(lambda: self._dispatcher.refusal or self._is_closed)
+        await self._wait_for_phase(lambda: self._dispatcher.refusal)
 
     async def wait_closed(self) -> None:
         """Return once every handler has ended and the address is free."""
         await self._wait_for_phase(lambda: self._is_closed)
 
-    async def _wait_for_phase(self, condition: Callable[[], object]) -> None:
-        scheduler = scheduler_for_task(self._runtime)
-        await scheduler.checkpoint()
-        await self._phase_changed.wait_for(condition, scheduler)
+    async def _wait_for_phase(self, is_reached: Callable[[], object]) -> None:
+        runtime = runtime_for_task(self._runtime)
+        await runtime.checkpoint()
+        await self._phase_changed.wait_for(is_reached, runtime)
 
     def _offer(self, handlers: Iterable[Handler]) -> None:
         offered = {handler.name: handler for handler in handlers}
@@ -107,87 +124,97 @@ class Server:
 
     def _own_call(self) -> ServerCall | None:
         call = served.get()
-        is_ours = isinstance(call, ServerCall) and call in self._dispatcher.calls
-        return call if is_ours else None  # type: ignore[return-value]
+        return call if isinstance(call, ServerCall) and call in self._calls else None
 
-    def _stop(self, grace: float) -> None:
+    def _connections(self) -> list[ServerEnd]:
+        """Those that are past the transport's greeting, and still open."""
+        return [end for end in list(self._ends) if not end.is_closed]
+
+    def _accept(self, link: Link) -> None:
+        number = next(self._numbers)
+        end = ServerEnd(self._dispatcher, self._calls, link, number)
+        self._dispatcher.nursery.start(partial(self._serve, end), f"connection {number}")
+
+    async def _serve(self, end: ServerEnd, task: Task) -> None:
+        async with end.running():
+            self._ends[end] = None
+            try:
+                await end.changed.wait_for(lambda: end.is_closed, self._runtime)
+            finally:
+                del self._ends[end]
+
+    def _refuse_calls(self, grace: float) -> None:
         dispatcher = self._dispatcher
+        dispatcher.end_of_grace = min(dispatcher.end_of_grace, self._runtime.now() + grace)
         if dispatcher.refusal is None:
-            dispatcher.refusal = self._goodbye._replace(code=Code.REFUSED)
-        self._end_of_grace = min(self._end_of_grace, self._runtime.now() + grace)
+            dispatcher.refusal = dispatcher.goodbye._replace(code=Code.REFUSED)
+
+    def _announce_stop(self) -> None:
+        dispatcher = self._dispatcher
+        assert dispatcher.refusal is not None
+        for end in self._connections():
+            if self._error is None:
+                end.announce_drain(dispatcher.refusal)
+            else:  # callers need not wait for handlers to wind up
+                end.say_goodbye(dispatcher.goodbye)
+        if dispatcher.is_past_grace():
+            self._cancel_calls()
         dispatcher.changed.notify()
         self._phase_changed.notify()
-        if not grace:  # now, before a queued call can start
-            self._cancel_calls()
 
-    def _fail(self, error: BaseException, failure: Failure) -> None:
-        if self._error is not None or self._is_closed:
-            return
-        self._error = error
-        self._goodbye = self._dispatcher.refusal = failure
-        for connection in list(self._dispatcher.connections):
-            connection.say_goodbye(failure)  # callers need not wait for handlers to wind up
-        self._stop(0)
+    def _stop_now(self) -> None:
+        self._refuse_calls(0)
+        self._announce_stop()
+
+    def _on_crash(self, error: BaseException) -> None:
+        self.fail(error)
+        self._announce_stop()
 
     def _cancel_calls(self) -> None:
-        # From the back of the queue, so that a thread that comes free finds nothing to take.
-        for call in reversed(list(self._dispatcher.calls)):
-            if not call.is_spared:
-                never_ran = not call.has_started and self._error is None
-                call.shut_down((never_ran and self._dispatcher.refusal) or self._goodbye)
+        for call in list(self._calls):
+            call.shut_down()
 
-    async def _supervise(self, task: Task) -> None:
-        dispatcher, settings = self._dispatcher, self._settings
-        try:
-            await self._wait_until(lambda: dispatcher.refusal)
-            while dispatcher.calls and (grace := self._end_of_grace - self._runtime.now()) > 0:
-                end = self._end_of_grace
-                await self._wait_until(
-                    lambda end=end: not dispatcher.calls or self._end_of_grace < end,  # type: ignore[misc]
-                    grace,
-                )
-            self._cancel_calls()
-            if not await self._wait_until(lambda: not dispatcher.calls, settings.thread_timeout):
-                self._give_up_waiting()
-                await self._wait_until(lambda: not dispatcher.calls)
-            for connection in list(dispatcher.connections):
-                connection.say_goodbye(self._goodbye)
-            await self._wait_until(lambda: not dispatcher.connections, settings.close_timeout)
-        finally:
-            self._close()
-
-    async def _wait_until(
-        self, condition: Callable[[], object], timeout: float | None = None
-    ) -> bool:
-        return await self._dispatcher.changed.wait_for(condition, self._runtime, timeout)
-
-    def _give_up_waiting(self) -> None:
-        for call in list(self._dispatcher.calls):
-            if call.is_in_thread:
-                logger.warning(
-                    "%r still runs in its thread, %g s after %s shut down; it is left behind",
-                    call.handler.name,
-                    self._settings.thread_timeout,
-                    self.address,
-                )
-                call.abandon(self._goodbye)
-            else:
-                call.cancel(self._goodbye)
-
-    def _close(self) -> None:
-        dispatcher = self._dispatcher
-        for connection in list(dispatcher.connections):
+    async def _stop_in_order(self) -> None:
+        dispatcher, settings, calls = self._dispatcher, self._settings, self._calls
+        wait_until = partial(dispatcher.changed.wait_for, runtime=self._runtime)
+        await wait_until(lambda: dispatcher.refusal)
+        while calls and not dispatcher.is_past_grace():
+            end = dispatcher.end_of_grace  # a second request may shorten it
+            await wait_until(
+                lambda end=end: not calls or dispatcher.end_of_grace < end,  # type: ignore[misc]
+                timeout=end - self._runtime.now(),
+            )
+        self._cancel_calls()
+        if not await wait_until(lambda: not calls, timeout=settings.thread_timeout):
+            self._abandon_calls(f"{settings.thread_timeout:g} s after {self.address} shut down")
+            await wait_until(lambda: not calls)
+        for connection in self._connections():
+            connection.say_goodbye(dispatcher.goodbye)
+        await wait_until(self._has_no_connections, timeout=settings.close_timeout)
+        for connection in self._connections():
             logger.warning(
                 "%r did not answer the goodbye of %s in time; what it has not received is dropped",
                 connection.peer,
                 self.address,
             )
-            connection.close()
-        self._listener.close()
-        dispatcher.workers.close()
-        dispatcher.generators.close()
-        self._is_closed = True
-        self._phase_changed.notify()
+
+    def _has_no_connections(self) -> bool:
+        return all(end.is_closed for end in self._ends)
+
+    def _abandon_calls(self, when: str) -> None:
+        for call in list(self._calls):
+            name = call.handler.name
+            if call.is_in_thread:
+                logger.warning("%r still runs in its thread, %s; it is left behind", name, when)
+            elif call.state == "cancelled" and self._error is None:
+                logger.warning(
+                    "%r still runs, %s and cancelled it. It waits at %s. If it has swallowed its "
+                    "cancellation, as asyncio.wait_for can, see the option cancel_again_after",
+                    name,
+                    when,
+                    waiting_place(call),
+                )
+            call.abandon()
 
 
 def open_bind_problem(address: Address, settings: ServerSettings) -> str | None:
@@ -199,24 +226,30 @@ def open_bind_problem(address: Address, settings: ServerSettings) -> str | None:
     return None
 
 
-async def open_server(
-    runtime: Runtime,
-    stack: AsyncExitStack,
+async def run_server(
     listener: Listener,
     settings: ServerSettings,
     handlers: list[Handler],
-) -> Server:
+    nursery: Nursery,
+    block: Block[Server],
+) -> None:
     """Takes over the listener."""
+    server = Server(nursery, listener.address, settings)
     try:
-        server = Server(runtime, listener, settings)
         server._offer(handlers)
-        await listener.start(runtime, server._dispatcher.accept)
-    except BaseException:
+        await listener.start(nursery, server._accept)
+        block.started(server, server._stop_now, server._on_crash)
+        await server._stop_in_order()
+    finally:
+        server._refuse_calls(0)
+        server._abandon_calls(f"as {server.address} ends")  # after a crash, there may be some
+        nursery.cancel()
+        for connection in server._connections():
+            connection.close()
         listener.close()
-        raise
-    runtime.start(server._supervise)
-    stack.callback(server._stop, 0)
-    return server
+        server._dispatcher.workers.close()
+        server._is_closed = True
+        server._phase_changed.notify()
 
 
 def serve(
@@ -229,13 +262,12 @@ def serve(
     handlers, parsed = handlers_of(service), Address.parse(address)
     settings = ServerSettings.parse(options)
 
-    async def bind_and_open(runtime: Runtime, stack: AsyncExitStack) -> Server:
+    async def bind_and_run(nursery: Nursery, block: Block[Server]) -> None:
         numeric = parsed
         if parsed.needs_lookup:
-            numeric = (await run_in_thread(runtime, "name lookup", parsed.look_up))[0]
+            numeric = (await run_in_thread(nursery.runtime, "name lookup", parsed.look_up))[0]
         if problem := open_bind_problem(numeric, settings):
             raise ValueError(problem)
-        listener = bind(numeric, settings.transport)
-        return await open_server(runtime, stack, listener, settings, handlers)
+        await run_server(bind(numeric, settings.transport), settings, handlers, nursery, block)
 
-    return OwningBlock(bind_and_open)
+    return Block(f"server at {address}", bind_and_run)

@@ -15,7 +15,7 @@ import anyio
 from .._failures import describe, summarize
 from .._program import serve_until_stopped
 from .._protocol import Code
-from .._runtime import run_blocking, run_loop, start_thread
+from .._runtime import run_loop, start_thread
 from .._server import Server
 from .._transport import forks
 from . import control, names
@@ -49,7 +49,7 @@ class _Child:
 
     def run(self) -> int:
         try:
-            plan = run_blocking(control.receive(None, self._parent))
+            plan = control.receive_blocking(self._parent)
         except ConnectionError:  # the parent has changed its mind
             return 0
         try:

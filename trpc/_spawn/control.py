@@ -1,6 +1,8 @@
-"""The socket between a parent and its child, for the plan and for the news of its start."""
+"""The socket between a parent and its child, for the plan and for the report of its start."""
 
 import socket
+import struct
+from contextlib import suppress
 from typing import Any
 
 from .._codec import Decoder, Encoder, Parcel, Received
@@ -8,6 +10,7 @@ from .._limits import Limits
 from .._runtime import Runtime
 
 _LIMITS = Limits()
+_SIZES = struct.Struct(">QQ")  # of a message's body, and of its data
 
 
 def pack(value: Any, subject: str) -> list[bytes]:
@@ -21,7 +24,8 @@ def unpack(parts: list[bytes], tensor_device: Any = None) -> Any:
 
 
 def frame(value: Any) -> bytes:
-    return b"".join(len(part).to_bytes(8) + part for part in pack(value, "the child's plan"))
+    body, data = pack(value, "the child's plan")
+    return _SIZES.pack(len(body), len(data)) + body + data
 
 
 async def send(runtime: Runtime, sock: socket.socket, message: bytes) -> None:
@@ -33,21 +37,34 @@ async def send(runtime: Runtime, sock: socket.socket, message: bytes) -> None:
             await runtime.wait_ready(sock.fileno(), write=True)
 
 
-async def receive(runtime: Runtime | None, sock: socket.socket) -> Any:
-    """Without a runtime, the socket blocks. Raises ConnectionError at the end of the stream."""
+async def receive(runtime: Runtime, sock: socket.socket) -> Any:
+    """Raises ConnectionError at the end of the stream."""
+    data = bytearray()
+    while missing := _missing_bytes(data):
+        await runtime.wait_ready(sock.fileno())
+        with suppress(BlockingIOError):
+            data += _receive_some(sock, missing)
+    return _unframe(data)
 
-    async def exactly(size: int) -> bytes:
-        data = bytearray()
-        while len(data) < size:
-            try:
-                part = sock.recv(min(size - len(data), 1 << 20))
-            except BlockingIOError:
-                assert runtime is not None
-                await runtime.wait_ready(sock.fileno())
-                continue
-            if not part:
-                raise ConnectionResetError("the other process has gone")
-            data += part
-        return bytes(data)
 
-    return unpack([await exactly(int.from_bytes(await exactly(8))) for _ in range(2)])
+def receive_blocking(sock: socket.socket) -> Any:
+    data = bytearray()
+    while missing := _missing_bytes(data):
+        data += _receive_some(sock, missing)
+    return _unframe(data)
+
+
+def _missing_bytes(data: bytearray) -> int:
+    size = _SIZES.size + (sum(_SIZES.unpack_from(data)) if len(data) >= _SIZES.size else 0)
+    return size - len(data)
+
+
+def _receive_some(sock: socket.socket, most: int) -> bytes:
+    if part := sock.recv(min(most, 1 << 20)):
+        return part
+    raise ConnectionResetError("the other process has gone")
+
+
+def _unframe(data: bytearray) -> Any:
+    end_of_body = _SIZES.size + _SIZES.unpack_from(data)[0]
+    return unpack([bytes(data[_SIZES.size : end_of_body]), bytes(data[end_of_body:])])

@@ -3,18 +3,18 @@
 import logging
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar, cast, overload
 
 from .._blocking import RPCClient
-from .._client import Channel, Client, open_channel, open_client
+from .._client import Caller, Channel, Client
 from .._errors import RPCConnectionLost
 from .._failures import to_error
 from .._limits import check_seconds
 from .._options import ClientSettings, ServerSettings, check_names
 from .._protocol import Code, Failure
-from .._runtime import Backend, Runtime, Task, check_backend
+from .._runtime import Backend, Block, Nursery, Runtime, check_backend
 from .._transport import Address
 from .._transport.address import unique_unix_address
 from .._transport.binding import remove_if_stale
@@ -37,7 +37,6 @@ _STATUS_LAG = 0.5
 class Spawned(Generic[AsyncClient]):
     """`async with` gives the child's async client, and `with` an RPCClient."""
 
-    _async_block: AbstractAsyncContextManager[Client]
     _client: RPCClient
 
     def __init__(
@@ -53,9 +52,10 @@ class Spawned(Generic[AsyncClient]):
         self._name = name
         self._env = env
         self._settings = client
-        self._patience = server.thread_timeout + server.close_timeout + _TIDY_EXIT
+        self._longest_exit = server.thread_timeout + server.close_timeout + _TIDY_EXIT
         self._process: ChildProcess | None = None
-        self._is_hurried = False
+        self._block = Block[Client](f"client of {name}", self._run)
+        self._is_used = False
 
     @property
     def pid(self) -> int:
@@ -65,75 +65,69 @@ class Spawned(Generic[AsyncClient]):
         return self._process.pid
 
     async def __aenter__(self) -> AsyncClient:
-        self._check_unused()
-        self._async_block = open_client(self._open)
-        return cast(AsyncClient, await self._async_block.__aenter__())
+        return cast(AsyncClient, await self._use().__aenter__())
 
     async def __aexit__(self, *exc_info: Any) -> bool | None:
-        return await self._async_block.__aexit__(*exc_info)
+        await self._block.__aexit__(*exc_info)
+        return None
 
     def __enter__(self) -> RPCClient:
-        self._check_unused()
         self._client = RPCClient.__new__(RPCClient)
-        self._client._open(self._open)
-        return self._client
+        return self._client._open(self._use())
 
     def __exit__(self, exc_type: type[BaseException] | None, *exc_info: object) -> None:
-        self._is_hurried = exc_type is not None
-        self._client.close()
+        self._client._close(hurry=exc_type is not None)
 
-    def _check_unused(self) -> None:
-        if self._process is not None:
+    def _use(self) -> Block[Client]:
+        if self._is_used:
             raise RuntimeError("a spawn can be entered only once; call spawn again")
+        self._is_used = True
+        return self._block
 
-    async def _open(self, runtime: Runtime, stack: AsyncExitStack) -> Channel:
-        process = self._process = ChildProcess(runtime, self._env)
-        channel = None
-
-        def begin_the_end(exc_type: object, *exc_info: object) -> None:
-            self._is_hurried |= exc_type is not None
-            runtime.start(partial(self._end, process, channel))
-
-        stack.push(begin_the_end)
-        address = Address.parse(await self._wait_until_ready(runtime, process))
-        obituary = partial(self._obituary, process)
-        channel = await open_channel(runtime, stack, address, self._settings, obituary)
-        return channel
+    async def _run(self, nursery: Nursery, block: Block[Client]) -> None:
+        process = self._process = ChildProcess(nursery, self._env)
+        try:
+            address = Address.parse(await self._wait_until_ready(nursery.runtime, process))
+            channel = Channel(nursery, address, self._settings, partial(self._ask_if_dead, process))
+            block.started(Client(Caller(channel)), channel.close, channel.on_crash)
+            await channel.changed.wait_for(lambda: channel.state == "closed", nursery.runtime)
+            await self._stop(block, channel, process)
+        finally:
+            try:
+                await process.aclose()
+            finally:
+                if self._address.has_file:
+                    with suppress(OSError):  # it is not the child's, and stays
+                        remove_if_stale(self._address.place)
 
     async def _wait_until_ready(self, runtime: Runtime, process: ChildProcess) -> str:
         try:
             await control.send(runtime, process.control, self._plan)
-            news, *details = await control.receive(runtime, process.control)
+            report, *details = await control.receive(runtime, process.control)
         except ConnectionError:
             await process.wait()
             death = f"{self._name} {process.describe_end()} while it started"
             raise RPCConnectionLost(death, ChildProcessError(death), may_have_run=False) from None
-        if news == "ready":
+        if report == "ready":
             return str(details[0])
         _, message, trace, cause = details
         raise to_error(
             Failure(Code.RAISED, f"{self._name} failed to start: {message}", trace, cause)
         )
 
-    async def _obituary(self, process: ChildProcess) -> str | None:
+    async def _ask_if_dead(self, process: ChildProcess) -> str | None:
         has_ended = await process.wait(_STATUS_LAG)
         return f"{self._name} {process.describe_end()}" if has_ended else None
 
-    async def _end(self, process: ChildProcess, channel: Channel | None, task: Task) -> None:
-        try:
-            if channel is not None:
-                patience = _HURRIED_EXIT if self._is_hurried else self._patience
-                await channel.wait_closed(_HURRIED_EXIT / 2 if self._is_hurried else None)
-                process.ask_to_stop()
-                if not await process.wait(patience) and not self._is_hurried:
-                    logger.warning("%s did not exit within %g s; killing it", self._name, patience)
-            process.kill()
-            await process.wait()
-        finally:
-            process.close()
-            if self._address.has_file:
-                with suppress(OSError):  # it is not the child's, and stays
-                    remove_if_stale(self._address.place)
+    async def _stop(self, block: Block[Client], channel: Channel, process: ChildProcess) -> None:
+        """Let the client close and the child exit. Each gets less time in a hurried block."""
+        await block.wait_unless_hurried(channel.wait_closed, None, _HURRIED_EXIT / 2)
+        process.ask_to_stop()
+        await block.wait_unless_hurried(process.wait, self._longest_exit, _HURRIED_EXIT)
+        if process.status is None and not block.is_hurried:
+            logger.warning(
+                "%s did not exit within %g s; killing it", self._name, self._longest_exit
+            )
 
 
 @overload

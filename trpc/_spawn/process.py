@@ -8,11 +8,10 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from threading import Thread
 
-from .._runtime import Cancellable, Runtime, Signal, start_thread
+from .._runtime import Condition, Nursery, Task, run_in_thread
 from .._transport import forks
-from .._transport.unix_link import open_pidfd
+from .._transport.linux import open_pidfd
 
 # The path comes first, since trpc itself may be reachable only through it.
 _BOOTSTRAP = (
@@ -26,12 +25,10 @@ def kernel_can_kill() -> bool:
 
 
 class ChildProcess:
-    def __init__(self, runtime: Runtime, env: Mapping[str, str]) -> None:
-        self.ended = Signal()
+    def __init__(self, nursery: Nursery, env: Mapping[str, str]) -> None:
+        self.ended = Condition()
         self.status: int | None = None
-        self._runtime = runtime
-        self._watch: Cancellable | None = None
-        self._waiter: Thread | None = None
+        self._runtime = nursery.runtime
         self.control, theirs = socket.socketpair()
         # Nothing is ever written to it. It closes when this process ends, however that happens.
         their_lifeline, self._lifeline = os.pipe()
@@ -60,11 +57,7 @@ class ChildProcess:
         self.control.setblocking(False)
         forks.guard(self.control.fileno())
         forks.guard(self._lifeline)
-        self._pidfd = open_pidfd(self.pid)
-        if self._pidfd is None:
-            self._waiter = start_thread("child's end", self._wait_in_thread)
-        else:
-            self._watch = runtime.watch(self._pidfd, self._reap)
+        nursery.start(self._watch, f"watcher of process {self.pid}")
 
     async def wait(self, timeout: float | None = None) -> bool:
         return await self.ended.wait_for(lambda: self.status is not None, self._runtime, timeout)
@@ -87,28 +80,30 @@ class ChildProcess:
             with suppress(ProcessLookupError, PermissionError):  # nothing is left of the group
                 os.killpg(self.pid, signal.SIGKILL)
 
-    def close(self) -> None:
-        if self.status is None:  # the loop is being torn down, and waits for nobody
-            self._reap()
-        if self._waiter is not None:
-            self._waiter.join()
-        for fd in (self.control.fileno(), self._lifeline):
-            forks.forget(fd)
-        self.control.close()
-        os.close(self._lifeline)
-        if self._pidfd is not None:
-            os.close(self._pidfd)
+    async def aclose(self) -> None:
+        """Kill it if it still runs. The wait for its end cannot be cancelled."""
+        try:
+            self.kill()
+            await self._runtime.shielded(self.wait)
+        finally:
+            for fd in (self.control.fileno(), self._lifeline):
+                forks.forget(fd)
+            self.control.close()
+            os.close(self._lifeline)
 
-    def _wait_in_thread(self) -> None:
-        self._popen.wait()
-        self._runtime.post(self._reap)
-
-    def _reap(self) -> None:
-        if self._watch is not None:
-            self._watch.cancel()
-        self.kill()  # what it has left behind
-        self.status = self._popen.wait()
-        # A descendant that escaped may hold the other end, and must keep nobody waiting.
-        with suppress(OSError):
-            self.control.shutdown(socket.SHUT_RDWR)
-        self.ended.notify()
+    async def _watch(self, task: Task) -> None:
+        pidfd = open_pidfd(self.pid)
+        try:
+            if pidfd is None:
+                await run_in_thread(self._runtime, "child's end", self._popen.wait)
+            else:
+                await self._runtime.wait_ready(pidfd)
+        finally:
+            if pidfd is not None:
+                os.close(pidfd)
+            self.kill()  # what it has left behind; or the child, if the loop is being torn down
+            self.status = self._popen.wait()
+            # A descendant that escaped may hold the other end, and must keep nobody waiting.
+            with suppress(OSError):
+                self.control.shutdown(socket.SHUT_RDWR)
+            self.ended.notify()

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .._codec import Block
-from .._runtime import Runtime
+from .._runtime import Nursery, Runtime
 from .keys import Key
 
-OnFrame = Callable[[bytes | memoryview, memoryview | None], None]
-OnLost = Callable[[BaseException], None]
+# A frame, and the shared memory that is attached to it.
+Arrival = tuple[bytes | memoryview, memoryview | None]
 
-# In a row. One proves nothing: a server that is just going away ends a handshake in the same way.
+# Consecutive failed handshakes before we blame the peer. A single one also happens to a server
+# that is shutting down.
 HANG_UPS_TO_BLAME_THE_PEER = 4
 
 
@@ -23,23 +24,34 @@ class TransportSettings:
 
 
 class Link(ABC):
-    """One life of one connection. It never calls back from within one of its own methods."""
+    """One life of one connection. One task receives from it, and any task of its loop may send."""
 
-    _on_frame: OnFrame
-    _on_lost: OnLost
     is_closed = False
 
-    def start(self, on_frame: OnFrame, on_lost: OnLost) -> None:
-        """`on_lost` comes at most once, with no frame after it, and never after `close`."""
-        self._on_frame = on_frame
-        self._on_lost = on_lost
+    async def open(self, nursery: Nursery, wake_sender: Callable[[], None]) -> bool:
+        """Finish the transport's handshake, and start its tasks. False if the peer was refused.
+
+        `wake_sender` is called when the link has bytes left over, and needs `drain`.
+        """
+        return True
+
+    @abstractmethod
+    async def receive(self) -> list[Arrival]:
+        """Let other tasks run, and return the frames that have arrived, which may be none.
+
+        Raises OSError once the connection has ended, and ProtocolError for junk.
+        """
 
     @abstractmethod
     def send(self, frame: bytes, attachment: Block | None = None) -> None:
-        """Queue a frame. The protocol's credit is what bounds the queue."""
+        """Write what fits, and queue the rest. The protocol's credit is what bounds the queue."""
+
+    async def drain(self) -> None:  # noqa: B027 (most links take all at once)
+        """Write what is queued."""
 
     @abstractmethod
-    def _release(self) -> None: ...
+    def _release(self) -> None:
+        """It ends the waits in `receive` and `drain`."""
 
     def close(self) -> None:
         if not self.is_closed:
@@ -53,28 +65,13 @@ class Link(ABC):
     def carries(self, block: Block) -> bool:
         return False
 
-    def fileno(self) -> int | None:
-        """A descriptor on which a thread that has borrowed the loop can wait, and then `read`.
-
-        None if there is no such, or while the link waits to write.
-        """
-        return None
-
-    def read(self) -> None:
-        raise NotImplementedError
-
-    def _lose(self, reason: BaseException) -> None:
-        if not self.is_closed:
-            self.close()
-            self._on_lost(reason)
-
 
 class Listener(ABC):
     address: str
 
     @abstractmethod
-    async def start(self, runtime: Runtime, on_link: Callable[[Link], None]) -> None:
-        """`on_link` must start each link that it is given."""
+    async def start(self, nursery: Nursery, on_link: Callable[[Link], None]) -> None:
+        """Start the acceptor. `on_link` must see to it that each link is closed."""
 
     @abstractmethod
     def close(self) -> None:
@@ -83,8 +80,8 @@ class Listener(ABC):
 
 class Dialer(ABC):
     @abstractmethod
-    async def dial(self, runtime: Runtime) -> Link:
-        """One attempt.
+    async def dial(self, runtime: Runtime, on_reached: Callable[[], None]) -> Link:
+        """One attempt. `on_reached` is called as soon as something listens at the address.
 
         Raises OSError if nobody is there, RPCAuthError if the keys differ, and ProtocolError if
         what answers is no trpc server.

@@ -8,9 +8,9 @@ from itertools import count
 
 from .._codec import Block
 from .._limits import check_seconds
-from .._runtime import Cancellable, Runtime, Signal
+from .._runtime import Condition, Nursery, Runtime, Task, Waiter
 from .address import Address
-from .base import Dialer, Link, Listener, OnFrame, OnLost
+from .base import Arrival, Dialer, Link, Listener
 
 _networks: weakref.WeakValueDictionary[str, "Network"] = weakref.WeakValueDictionary()
 _numbers = count()
@@ -25,10 +25,11 @@ class Network:
         self.delay = delay
         #: What to give to `serve` and `connect`.
         self.address = f"memory://{next(_numbers)}"
-        self._accept: Callable[[], _MemoryLink] | None = None
+        # The server's ends of new connections, until it accepts them. None while nobody listens.
+        self._backlog: deque[_MemoryLink] | None = None
         self._is_bound = False
         self._is_cut = False
-        self._changed = Signal()
+        self._changed = Condition()
         self._links: dict[_MemoryLink, None] = {}
         _networks[self.address] = self
 
@@ -56,55 +57,46 @@ class _MemoryLink(Link):
     def __init__(self, runtime: Runtime, network: Network) -> None:
         self._runtime = runtime
         self._network = network
-        self._arriving: deque[tuple[float, bytes | None]] = deque()  # None ends the connection
-        self._timer: Cancellable | None = None
-        self._is_started = False
+        # Each frame with the time of its arrival. None ends the connection.
+        self._arriving: deque[tuple[float, bytes | None]] = deque()
+        self._receiver: Waiter | None = None
         self._is_severed = False
         network._links[self] = None
 
-    def start(self, on_frame: OnFrame, on_lost: OnLost) -> None:
-        super().start(on_frame, on_lost)
-        self._is_started = True
-        self._schedule()
+    async def receive(self) -> list[Arrival]:
+        arriving, now = self._arriving, self._runtime.now
+        wait = arriving[0][0] - now() if arriving else None
+        if wait is not None and wait <= 0:
+            await self._runtime.checkpoint()
+        else:
+            self._receiver = self._runtime.waiter()
+            await self._receiver.wait(wait)
+        if not arriving or arriving[0][0] > now():
+            return []
+        if (frame := arriving.popleft()[1]) is None:
+            raise ConnectionResetError("the link was closed or cut")
+        return [(frame, None)]
 
     def send(self, frame: bytes, attachment: Block | None = None) -> None:
         if not self.is_closed:
             self.peer._expect(frame, self._network.delay)
 
     def sever(self) -> None:
-        self._forget_arrivals()
+        self._arriving.clear()
+        self._is_severed = False
         self._expect(None, 0)
         self._is_severed = True
 
     def _release(self) -> None:
         del self._network._links[self]
-        self._forget_arrivals()
+        self.sever()
         self.peer._expect(None, self._network.delay)
 
-    def _forget_arrivals(self) -> None:
-        self._arriving.clear()
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
-
     def _expect(self, frame: bytes | None, delay: float) -> None:
-        if not (self.is_closed or self._is_severed):
+        if not self._is_severed:
             self._arriving.append((self._runtime.now() + delay, frame))
-            self._schedule()
-
-    def _schedule(self) -> None:
-        if self._arriving and self._is_started and self._timer is None:
-            wait = max(0.0, self._arriving[0][0] - self._runtime.now())
-            self._timer = self._runtime.call_later(wait, self._arrive)
-
-    def _arrive(self) -> None:
-        self._timer = None
-        _, frame = self._arriving.popleft()
-        if frame is None:
-            self._lose(ConnectionResetError("the link was closed or cut"))
-        else:
-            self._on_frame(frame, None)
-            self._schedule()
+            if len(self._arriving) == 1 and self._receiver is not None:
+                self._receiver.wake()
 
 
 class MemoryListener(Listener):
@@ -116,21 +108,23 @@ class MemoryListener(Listener):
         network._is_bound = True
         self._network: Network | None = network
 
-    async def start(self, runtime: Runtime, on_link: Callable[[Link], None]) -> None:
+    async def start(self, nursery: Nursery, on_link: Callable[[Link], None]) -> None:
         network = self._network
         assert network is not None
+        backlog = network._backlog = deque()
 
-        def accept() -> _MemoryLink:
-            link = _MemoryLink(runtime, network)
-            on_link(link)
-            return link
+        async def accept(task: Task) -> None:
+            while await network._changed.wait_for(lambda: backlog, nursery.runtime):
+                on_link(backlog.popleft())
 
-        network._accept = accept
+        nursery.start(accept, "acceptor")
         network._changed.notify()
 
     def close(self) -> None:
         if self._network is not None:
-            self._network._accept = None
+            for link in self._network._backlog or ():
+                link.close()
+            self._network._backlog = None
             self._network._is_bound = False
             self._network = None
 
@@ -139,11 +133,15 @@ class MemoryDialer(Dialer):
     def __init__(self, address: Address) -> None:
         self._network = _find(address)
 
-    async def dial(self, runtime: Runtime) -> Link:
+    async def dial(self, runtime: Runtime, on_reached: Callable[[], None]) -> Link:
         network = self._network
-        await network._changed.wait_for(lambda: network._accept and not network._is_cut, runtime)
-        assert network._accept is not None
-        link = _MemoryLink(runtime, network)
-        link.peer = network._accept()
-        link.peer.peer = link
+        await network._changed.wait_for(
+            lambda: network._backlog is not None and not network._is_cut, runtime
+        )
+        assert network._backlog is not None
+        link, peer = _MemoryLink(runtime, network), _MemoryLink(runtime, network)
+        link.peer, peer.peer = peer, link
+        network._backlog.append(peer)
+        network._changed.notify()
+        on_reached()
         return link

@@ -1,14 +1,14 @@
 """Segments of shared memory (memfd), lent to the peer with a frame and used again when returned.
 
-Fresh pages cost several times as much as the copy onto them, which is why segments are kept.
+Fresh pages cost several times as much as the copy onto them, which is why segments are kept. A
+segment is free, leased while a payload is copied onto it, or lent to the peer. The peer returns it
+when the last array over it has gone. All of this state belongs to the link's loop.
 """
 
 import ctypes
-import fcntl
 import logging
 import mmap
 import os
-import threading
 import weakref
 from collections.abc import Callable
 from enum import Enum
@@ -16,12 +16,11 @@ from functools import partial
 from itertools import count
 
 from .._errors import ProtocolError
-from .._runtime import Cancellable, Runtime
-from . import forks
+from .._runtime import Nursery, Runtime, Task, run_on_loop
+from . import forks, linux
 
 logger = logging.getLogger("trpc")
 
-# Each costs a descriptor on both sides.
 MOST_SEGMENTS = 32
 _IDLE_SECONDS = 10.0
 
@@ -31,8 +30,6 @@ class Budget:
 
     def __init__(self, size: int) -> None:
         self.left = size
-        # Re-entrant, since a finalizer can run wherever memory is allocated.
-        self.lock = threading.RLock()
 
 
 class _State(Enum):
@@ -43,12 +40,9 @@ class _State(Enum):
 
 class _Segment:
     def __init__(self, number: int, size: int) -> None:
-        fd = os.memfd_create("trpc", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        fd = linux.create_sealed_memory(size)
         try:
-            os.ftruncate(fd, size)
-            seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
-            self.view = memoryview(mmap.mmap(fd, size))
+            self.view = memoryview(linux.map_shared(fd))
         except OSError:
             os.close(fd)
             raise
@@ -75,39 +69,43 @@ class Lease:
 class Pool:
     """The sender's side. A segment belongs to one link, so no peer sees another's data."""
 
-    def __init__(self, runtime: Runtime, budget: Budget, on_forget: Callable[[int], None]) -> None:
-        self.runtime = runtime
+    def __init__(self, nursery: Nursery, budget: Budget, on_forget: Callable[[int], None]) -> None:
+        self.runtime = nursery.runtime
+        self._nursery = nursery
         self._budget = budget
         self._on_forget = on_forget
         self._segments: dict[int, _Segment] = {}
         self._numbers = count()
-        self._timer: Cancellable | None = None
-        self._is_closed = not hasattr(os, "memfd_create")
+        self._is_trimming = False
+        self._is_closed = False
 
     def lease(self, size: int) -> Lease | None:
-        with self._budget.lock:
-            if self._is_closed:
+        """For any thread. A lock would do too, until a signal handler met it held."""
+        return run_on_loop(self.runtime, partial(self._lease, size))
+
+    def _lease(self, size: int) -> Lease | None:
+        if self._is_closed:
+            return None
+        free = sorted(self._free_segments(), key=lambda segment: segment.size)
+        for segment in free:
+            if size <= segment.size <= 4 * size:
+                segment.state = _State.LEASED
+                return Lease(self, segment)
+        # Rounded up by at most an eighth, so that similar sizes can share.
+        step = 1 << size.bit_length() - 4
+        size = -(-size // step) * step
+        while size > self._budget.left or len(self._segments) >= MOST_SEGMENTS:
+            if not free:
                 return None
-            free = sorted(self._free_segments(), key=lambda segment: segment.size)
-            for segment in free:
-                if size <= segment.size <= 4 * size:
-                    segment.state = _State.LEASED
-                    return Lease(self, segment)
-            # Rounded up by at most an eighth, so that similar sizes can share.
-            step = 1 << size.bit_length() - 4
-            size = -(-size // step) * step
-            while size > self._budget.left or len(self._segments) >= MOST_SEGMENTS:
-                if not free:
-                    return None
-                self._forget(free.pop())
-            try:
-                segment = _Segment(next(self._numbers), size)
-            except OSError as error:
-                logger.debug("no shared memory (%s); sending through the socket", error)
-                return None
-            self._segments[segment.number] = segment
-            self._budget.left -= size
-            return Lease(self, segment)
+            self._forget(free.pop())
+        try:
+            segment = _Segment(next(self._numbers), size)
+        except OSError as error:
+            logger.debug("no shared memory (%s); sending through the socket", error)
+            return None
+        self._segments[segment.number] = segment
+        self._budget.left -= size
+        return Lease(self, segment)
 
     def lend(self, lease: Lease) -> tuple[int, int | None]:
         """The segment's number and, the first time, a descriptor to pass on and close."""
@@ -124,34 +122,35 @@ class Pool:
         if reusable:
             self.free(segment)
         else:
-            with self._budget.lock:
-                self._forget(segment)
+            self._forget(segment)
 
     def free(self, segment: _Segment) -> None:
-        if not self._is_closed:
-            segment.free_since = self.runtime.now()
-            segment.state = _State.FREE
-            self._timer = self._timer or self.runtime.call_later(_IDLE_SECONDS, self._trim)
+        if self._is_closed:
+            return
+        segment.free_since = self.runtime.now()
+        segment.state = _State.FREE
+        if not self._is_trimming:
+            self._is_trimming = True
+            self._nursery.start(self._trim, "trimmer of shared memory")
 
     def close(self) -> None:
-        with self._budget.lock:
-            self._is_closed = True
-            for segment in list(self._segments.values()):
-                self._forget(segment)
-        if self._timer is not None:
-            self._timer.cancel()
+        self._is_closed = True
+        for segment in list(self._segments.values()):
+            self._forget(segment)
 
     def _free_segments(self) -> list[_Segment]:
         return [segment for segment in self._segments.values() if segment.state is _State.FREE]
 
-    def _trim(self) -> None:
-        self._timer = None
-        with self._budget.lock:
+    async def _trim(self, task: Task) -> None:
+        """Give segments back to the system once they have been idle for a while."""
+        while self._segments:
+            await self.runtime.waiter().wait(_IDLE_SECONDS)
             for segment in self._free_segments():
                 if self.runtime.now() - segment.free_since >= _IDLE_SECONDS / 2:
                     self._forget(segment)
-            if self._free_segments():
-                self._timer = self.runtime.call_later(_IDLE_SECONDS, self._trim)
+            if not self._free_segments():
+                break
+        self._is_trimming = False
 
     def _forget(self, segment: _Segment) -> None:
         del self._segments[segment.number]
@@ -160,7 +159,7 @@ class Pool:
             os.close(segment.fd)
             segment.fd = None
         elif not self._is_closed:
-            self.runtime.post(self._on_forget, segment.number)
+            self._on_forget(segment.number)
 
 
 class Mappings:
@@ -172,13 +171,13 @@ class Mappings:
 
     def add(self, number: int, fd: int) -> None:
         try:
-            # News of forgotten segments may lag behind their successors.
+            # The records that forget segments may lag behind their successors.
             if number in self._segments or len(self._segments) >= 4 * MOST_SEGMENTS:
                 raise ProtocolError("too many segments of shared memory")
             # Reading a segment that its sender had shrunk would kill this process.
-            if not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+            if linux.can_shrink(fd):
                 raise ProtocolError("a segment of shared memory is not sealed")
-            self._segments[number] = mmap.mmap(fd, 0)
+            self._segments[number] = linux.map_shared(fd)
         except (OSError, ValueError) as error:
             raise ProtocolError(f"a segment of shared memory cannot be mapped: {error}") from None
         finally:

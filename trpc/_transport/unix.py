@@ -7,8 +7,10 @@ import socket
 from collections.abc import Callable
 from functools import partial
 
+import anyio
+
 from .._errors import ProtocolError, RPCAuthError
-from .._runtime import Cancellable, Runtime, Task
+from .._runtime import Nursery, Runtime, Task, Watch
 from . import forks
 from .address import Address
 from .base import HANG_UPS_TO_BLAME_THE_PEER, Dialer, Link, Listener, TransportSettings
@@ -21,6 +23,7 @@ logger = logging.getLogger("trpc")
 _MAGIC = b"trpc-unix\x01"
 _PROOF_SIZE = 32
 _ACCEPTS_PER_TURN = 32
+_PAUSE_AFTER_ACCEPT_FAILS = 0.5
 
 
 class _Greeting:
@@ -98,81 +101,69 @@ class _Greeting:
         return data
 
 
-def _discard(sock: socket.socket) -> None:
-    forks.forget(sock.fileno())
-    sock.close()
-
-
 async def _proof_key(runtime: Runtime, settings: TransportSettings) -> bytes | None:
     return None if settings.key is None else (await settings.key.derive(runtime)).proof_key
 
 
+class _AcceptedLink(UnixLink):
+    """The server greets in the connection's own task, so that a slow client holds up no other."""
+
+    def __init__(self, runtime: Runtime, sock: socket.socket, listener: "UnixListener") -> None:
+        super().__init__(runtime, sock, listener.budget)
+        self._listener = listener
+
+    async def open(self, nursery: Nursery, wake_sender: Callable[[], None]) -> bool:
+        listener = self._listener
+        greeting = _Greeting(self._runtime, self._socket, listener.binding.address, listener.key)
+        try:
+            with anyio.fail_after(listener.settings.heartbeat_timeout):
+                await greeting.as_server()
+        except (RPCAuthError, ProtocolError) as error:
+            logger.warning("refused a client at %s: %s", listener.address, error)
+            return False
+        except OSError as error:
+            logger.debug("a client left %s: %s", listener.address, error)
+            return False
+        return await super().open(nursery, wake_sender)
+
+
 class UnixListener(Listener):
-    _runtime: Runtime
-    _on_link: Callable[[Link], None]
-    _key: bytes | None
+    key: bytes | None
 
     def __init__(self, address: Address, settings: TransportSettings) -> None:
-        self._binding = Binding(address)
+        self.binding = Binding(address)
         self.address = str(address)
-        self._settings = settings
-        self._budget = Budget(settings.max_shared_memory)
-        self._acceptor: Cancellable | None = None
-        self._greetings: set[Task] = set()
+        self.settings = settings
+        self.budget = Budget(settings.max_shared_memory)
+        self._readable: Watch | None = None
 
-    async def start(self, runtime: Runtime, on_link: Callable[[Link], None]) -> None:
-        self._runtime = runtime
-        self._on_link = on_link
-        self._key = await _proof_key(runtime, self._settings)
-        self._watch()
+    async def start(self, nursery: Nursery, on_link: Callable[[Link], None]) -> None:
+        self.key = await _proof_key(nursery.runtime, self.settings)
+        self._readable = nursery.runtime.watch(self.binding.socket.fileno())
+        nursery.start(partial(self._accept, nursery.runtime, on_link), "acceptor")
 
     def close(self) -> None:
-        if self._acceptor is not None:
-            self._acceptor.cancel()
-            self._acceptor = None
-        for greeting in list(self._greetings):
-            greeting.cancel()
-        self._binding.close()
+        if self._readable is not None:
+            self._readable.close()
+            self._readable = None
+        self.binding.close()
 
-    def _watch(self) -> None:
-        self._acceptor = self._runtime.watch(self._binding.socket.fileno(), self._accept)
-
-    def _accept(self) -> None:
-        for _ in range(_ACCEPTS_PER_TURN):
-            try:
-                sock, _ = self._binding.socket.accept()
-            except (BlockingIOError, ConnectionAbortedError):
-                return
-            except OSError as error:
-                # Out of descriptors. Nothing signals when that ends, and the socket stays readable.
-                logger.error("cannot accept a client at %s: %s", self.address, error)
-                assert self._acceptor is not None
-                self._acceptor.cancel()
-                self._acceptor = self._runtime.call_later(0.5, self._watch)
-                return
-            sock.setblocking(False)
-            forks.guard(sock.fileno())
-            self._runtime.start(partial(self._greet, sock))
-
-    async def _greet(self, sock: socket.socket, task: Task) -> None:
-        self._greetings.add(task)
-        task.cancel_after(self._settings.heartbeat_timeout)
-        link = None
-        try:
-            if self._acceptor is not None:
-                await _Greeting(self._runtime, sock, self._binding.address, self._key).as_server()
-            if self._acceptor is not None:
-                link = UnixLink(self._runtime, sock, self._budget)
-        except (RPCAuthError, ProtocolError) as error:
-            logger.warning("refused a client at %s: %s", self.address, error)
-        except OSError as error:
-            logger.debug("a client left %s: %s", self.address, error)
-        finally:
-            self._greetings.discard(task)
-            if link is None:
-                _discard(sock)
-        if link is not None:
-            self._on_link(link)
+    async def _accept(self, runtime: Runtime, on_link: Callable[[Link], None], task: Task) -> None:
+        while self._readable is not None:
+            await self._readable.wait()
+            for _ in range(0 if self._readable is None else _ACCEPTS_PER_TURN):
+                try:
+                    sock, _ = self.binding.socket.accept()
+                except (BlockingIOError, ConnectionAbortedError):
+                    break
+                except OSError as error:
+                    # Out of descriptors. Nothing says when that ends: the socket stays readable.
+                    logger.error("cannot accept a client at %s: %s", self.address, error)
+                    await runtime.waiter().wait(_PAUSE_AFTER_ACCEPT_FAILS)
+                    break
+                sock.setblocking(False)
+                forks.guard(sock.fileno())
+                on_link(_AcceptedLink(runtime, sock, self))
 
 
 class UnixDialer(Dialer):
@@ -182,11 +173,11 @@ class UnixDialer(Dialer):
         self._budget = Budget(settings.max_shared_memory)
         self._hang_ups = 0
 
-    async def dial(self, runtime: Runtime) -> Link:
+    async def dial(self, runtime: Runtime, on_reached: Callable[[], None]) -> Link:
         key = await _proof_key(runtime, self._settings)
         hang_ups, self._hang_ups = self._hang_ups, 0
         try:
-            return await self._connect(runtime, key)
+            return await self._connect(runtime, key, on_reached)
         except (ConnectionResetError, BrokenPipeError) as error:
             self._hang_ups = hang_ups + 1
             if self._hang_ups < HANG_UPS_TO_BLAME_THE_PEER:
@@ -196,14 +187,18 @@ class UnixDialer(Dialer):
                 "of this scheme (is it on ipc://?)"
             ) from error
 
-    async def _connect(self, runtime: Runtime, key: bytes | None) -> Link:
+    async def _connect(
+        self, runtime: Runtime, key: bytes | None, on_reached: Callable[[], None]
+    ) -> Link:
         sock = socket.socket(socket.AF_UNIX)
         try:
             forks.guard(sock.fileno())
             sock.setblocking(False)
             sock.connect(self._address.socket_name)
+            on_reached()
             await _Greeting(runtime, sock, self._address, key).as_client()
         except BaseException:
-            _discard(sock)
+            forks.forget(sock.fileno())
+            sock.close()
             raise
         return UnixLink(runtime, sock, self._budget)

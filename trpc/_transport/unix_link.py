@@ -1,17 +1,25 @@
-"""A connection over a Unix socket: records of an 8-byte header, and frames after some of them."""
+"""A connection over a Unix socket.
+
+The stream is made of records, each with an 8-byte header. Most announce a frame, which follows.
+The others offer, attach, return and forget segments of shared memory (see shared_memory.py), whose
+descriptors travel beside the bytes. docs/reference/wire.md lists them.
+"""
 
 import array
 import os
 import socket
 import struct
 from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 
 from .._codec import Block
 from .._errors import ProtocolError
 from .._limits import KIB, MAX_FRAME_SIZE
-from .._runtime import Cancellable, Runtime
+from .._runtime import Nursery, Runtime, Task
 from . import forks
-from .base import Link, OnFrame, OnLost
+from .base import Arrival, Link
+from .linux import open_pidfd
 from .shared_memory import Budget, Lease, Mappings, Pool
 
 _HEADER = struct.Struct(">II")  # kind; a frame's size, or a segment's number
@@ -34,45 +42,53 @@ def peer_credentials(sock: socket.socket) -> tuple[int, int] | None:
     return pid, uid
 
 
-def open_pidfd(pid: int) -> int | None:
-    """A descriptor that turns readable when the process ends, where the system has such."""
-    try:
-        return os.pidfd_open(pid)
-    except (AttributeError, OSError):
-        return None
-
-
 class UnixLink(Link):
-    _reader: Cancellable
-
     def __init__(self, runtime: Runtime, sock: socket.socket, budget: Budget) -> None:
         self._runtime = runtime
         self._socket = sock
-        self._pool = Pool(runtime, budget, self._send_forget)
+        self._budget = budget
+        self._readable = runtime.watch(sock.fileno())
+        self._writable = runtime.watch(sock.fileno(), write=True)
+        self._pool: Pool | None = None
         self._mappings = Mappings(runtime, self._send_return)
         self._unsent: deque[tuple[bytes | memoryview, int | None]] = deque()
-        self._writer: Cancellable | None = None
         self._can_write = True
         self._partial_header = b""
         self._partial_frame: memoryview | None = None
         self._filled = 0
         self._fds: deque[int] = deque()
         self._attachment: memoryview | None = None
-        self._pidfd: int | None = None
-        self._death_watch: Cancellable | None = None
+        self._end: OSError | None = None  # why we have ended the stream ourselves
 
-    def start(self, on_frame: OnFrame, on_lost: OnLost) -> None:
-        super().start(on_frame, on_lost)
+    async def open(self, nursery: Nursery, wake_sender: Callable[[], None]) -> bool:
+        self._wake_sender = wake_sender
+        self._pool = Pool(nursery, self._budget, self._send_forget)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
-        self._reader = self._runtime.watch(self._socket.fileno(), self.read)
-        # A child that C code forked may hold the peer's socket open after the peer has died.
-        pid = (peer_credentials(self._socket) or (0, 0))[0]
-        if pid not in (0, os.getpid()) and (pidfd := open_pidfd(pid)) is not None:
-            self._pidfd = pidfd
-            self._death_watch = self._runtime.watch(pidfd, self._on_peer_died)
+        self._peer_pid = (peer_credentials(self._socket) or (0, 0))[0]
+        if self._peer_pid not in (0, os.getpid()):
+            nursery.start(self._watch_peer, "watcher of the peer's process")
+        return True
+
+    async def receive(self) -> list[Arrival]:
+        arrivals: list[Arrival] = []
+        if not self.is_closed:
+            await self._readable.wait()
+        try:
+            self._read(arrivals)
+            # The rest of a frame that has begun is likely to be there already.
+            while not arrivals and self._partial_frame is not None:
+                self._read(arrivals)
+        except BlockingIOError:
+            return arrivals
+        return arrivals
+
+    async def drain(self) -> None:
+        while self._unsent:
+            await self._writable.wait()
+            self._write_unsent()
 
     def share(self, size: int) -> Block | None:
-        return self._pool.lease(size)
+        return None if self._pool is None else self._pool.lease(size)
 
     def carries(self, block: Block) -> bool:
         return isinstance(block, Lease) and block.pool is self._pool
@@ -80,7 +96,7 @@ class UnixLink(Link):
     def send(self, frame: bytes, attachment: Block | None = None) -> None:
         if attachment is not None and not self.is_closed:
             assert isinstance(attachment, Lease)
-            number, fd = self._pool.lend(attachment)
+            number, fd = attachment.pool.lend(attachment)
             if fd is not None:
                 self._write(_HEADER.pack(_OFFER, number), fd)
             self._write(_HEADER.pack(_ATTACH, number))
@@ -91,28 +107,34 @@ class UnixLink(Link):
             self._write(header)
             self._write(frame)
 
-    def fileno(self) -> int | None:
-        return None if self._unsent else self._socket.fileno()
-
-    def read(self) -> None:
-        # The rest of a frame that has begun is likely to be there already.
-        while self._read() and self._partial_frame is not None:
-            pass
-
     def _release(self) -> None:
-        for watch in (self._reader, self._death_watch):
-            if watch is not None:
-                watch.cancel()
+        self._readable.close()
+        self._writable.close()
         self._stop_writing()
-        self._pool.close()
+        if self._pool is not None:
+            self._pool.close()
         self._mappings.close()
         self._attachment = self._partial_frame = None
-        for fd in (*self._fds, self._pidfd):
-            if fd is not None:
-                os.close(fd)
-        self._fds.clear()
+        while self._fds:
+            os.close(self._fds.pop())
         forks.forget(self._socket.fileno())
         self._socket.close()
+
+    async def _watch_peer(self, task: Task) -> None:
+        """A child that C code forked may hold the peer's socket open after the peer has died."""
+        if (pidfd := open_pidfd(self._peer_pid)) is None:
+            return
+        try:
+            await self._runtime.wait_ready(pidfd)
+        finally:
+            os.close(pidfd)
+        self._end_stream(ConnectionResetError("the peer's process has ended"))
+
+    def _end_stream(self, reason: OSError) -> None:
+        """The reader gets what has already arrived, and then this error."""
+        self._end = reason
+        with suppress(OSError):  # it has ended already
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def _send_forget(self, number: int) -> None:
         self._write(_HEADER.pack(_FORGET, number))
@@ -122,21 +144,16 @@ class UnixLink(Link):
 
     def _write(self, data: bytes | memoryview, fd: int | None = None) -> None:
         """Takes `fd`, to pass it on and close it."""
-        if fd is None and self._writer is None and self._can_write:
-            try:
-                sent = self._socket.send(data, _SEND_FLAGS)
-            except OSError:  # it is tried again below, where errors are seen to
-                sent = 0
-            if sent == len(data):
-                return
-            data = memoryview(data)[sent:]
+        is_behind = bool(self._unsent)
         self._unsent.append((data, fd))
         if not self._can_write:
             self._stop_writing()
-        elif self._writer is None:
-            self._on_writable()
+        elif not is_behind:
+            self._write_unsent()
+            if self._unsent:
+                self._wake_sender()
 
-    def _on_writable(self) -> None:
+    def _write_unsent(self) -> None:
         unsent = self._unsent
         while unsent:
             data, fd = unsent[0]
@@ -148,64 +165,43 @@ class UnixLink(Link):
                     sent = self._socket.sendmsg([data], [rights], _SEND_FLAGS)
                     os.close(fd)
             except BlockingIOError:
-                if self._writer is None:
-                    watch = self._runtime.watch
-                    self._writer = watch(self._socket.fileno(), self._on_writable, write=True)
                 return
             except OSError as error:
                 self._stop_writing()
-                # A peer that has left may have said why, so there the reader reports the loss.
+                # A peer that has left may have said why, so there the reader finds the end itself.
                 if not isinstance(error, ConnectionError):
-                    self._runtime.post(self._lose, error)
+                    self._end_stream(error)
                 return
             if sent == len(data):
                 unsent.popleft()
             else:
                 unsent[0] = (memoryview(data)[sent:], None)
-        if self._writer is not None:
-            self._writer.cancel()
-            self._writer = None
 
     def _stop_writing(self) -> None:
         self._can_write = False
-        if self._writer is not None:
-            self._writer.cancel()
-            self._writer = None
         while self._unsent:
             if (fd := self._unsent.popleft()[1]) is not None:
                 os.close(fd)
 
-    def _on_peer_died(self) -> None:
-        if not self._read():  # what it sent before it died comes first
-            self._lose(ConnectionResetError("the peer's process has ended"))
-
-    def _read(self) -> bool:
-        """Returns whether there may be more."""
+    def _read(self, arrivals: list[Arrival]) -> None:
         frame = self._partial_frame
-        try:
-            if frame is None:
-                data, rights, _, _ = self._socket.recvmsg(_READ_SIZE, _FD_SPACE, _READ_FLAGS)
-                size = len(data)
-            else:
-                rest = [frame[self._filled :]]
-                size, rights, _, _ = self._socket.recvmsg_into(rest, _FD_SPACE, _READ_FLAGS)
-            if rights:
-                self._keep_fds(rights)
-            if not size:
-                raise ConnectionResetError("the peer closed the connection")
-            if frame is None:
-                self._parse(self._partial_header + data)
-            elif self._filled + size < len(frame):
-                self._filled += size
-            else:
-                self._partial_frame = None
-                self._deliver(frame)
-                return not self.is_closed
-        except BlockingIOError:
-            return False
-        except (OSError, ProtocolError) as error:
-            self._lose(error)
-        return not self.is_closed
+        if frame is None:
+            data, rights, _, _ = self._socket.recvmsg(_READ_SIZE, _FD_SPACE, _READ_FLAGS)
+            size = len(data)
+        else:
+            rest = [frame[self._filled :]]
+            size, rights, _, _ = self._socket.recvmsg_into(rest, _FD_SPACE, _READ_FLAGS)
+        if rights:
+            self._keep_fds(rights)
+        if not size:
+            raise self._end or ConnectionResetError("the peer closed the connection")
+        if frame is None:
+            self._parse(self._partial_header + data, arrivals)
+        elif self._filled + size < len(frame):
+            self._filled += size
+        else:
+            arrivals.append((frame, self._attachment))
+            self._partial_frame = self._attachment = None
 
     def _keep_fds(self, rights: list[tuple[int, int, bytes]]) -> None:
         for level, kind, data in rights:
@@ -214,14 +210,15 @@ class UnixLink(Link):
         if len(self._fds) > _MOST_FDS:
             raise ProtocolError("descriptors arrived that nothing names")
 
-    def _parse(self, data: bytes) -> None:
-        while len(data) >= 8 and not self.is_closed:
+    def _parse(self, data: bytes, arrivals: list[Arrival]) -> None:
+        while len(data) >= 8:
             kind, value = _HEADER.unpack_from(data)
             end = 8
             if kind != _FRAME:
-                self._on_segment_news(kind, value)
+                self._on_segment_record(kind, value)
             elif (end := 8 + value) <= len(data):
-                self._deliver(data[8:end])
+                arrivals.append((data[8:end], self._attachment))
+                self._attachment = None
             elif value <= MAX_FRAME_SIZE:
                 self._partial_frame = memoryview(bytearray(value))
                 self._filled = len(data) - 8
@@ -231,14 +228,11 @@ class UnixLink(Link):
             data = data[end:]
         self._partial_header = data
 
-    def _deliver(self, frame: bytes | memoryview) -> None:
-        attachment, self._attachment = self._attachment, None
-        self._on_frame(frame, attachment)
-
-    def _on_segment_news(self, kind: int, number: int) -> None:
+    def _on_segment_record(self, kind: int, number: int) -> None:
         if kind == _ATTACH:
             self._attachment = self._mappings.borrow(number)
         elif kind in (_RETURN, _RETIRE):
+            assert self._pool is not None
             self._pool.take_back(number, reusable=kind == _RETURN)
         elif kind == _FORGET:
             self._mappings.forget(number)

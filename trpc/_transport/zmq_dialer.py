@@ -5,23 +5,25 @@ a restarted server.
 """
 
 import errno
+from collections.abc import Callable
 from typing import Any
 
 import zmq
 
 from .._codec import Block
 from .._errors import RPCAuthError
-from .._runtime import Runtime, Signal, run_in_thread
+from .._runtime import Nursery, Runtime, Task, run_in_thread
 from . import forks
 from .address import Address
-from .base import HANG_UPS_TO_BLAME_THE_PEER, Dialer, Link, OnFrame, OnLost, TransportSettings
+from .base import HANG_UPS_TO_BLAME_THE_PEER, Arrival, Dialer, Link, TransportSettings
 from .zmq_socket import (
     DONTWAIT,
     HANG_UP,
+    MESSAGES_PER_TURN,
     PROBE,
     Context,
     Monitor,
-    Reader,
+    Receiver,
     Socket,
     curve_pair,
     inproc_endpoints,
@@ -44,66 +46,75 @@ _NEVER_RECONNECT = 2**30
 
 class _DealerLink(Link):
     def __init__(self, runtime: Runtime, socket: Socket, *, is_inproc: bool) -> None:
-        self.changed = Signal()
-        self.fd: int | None = None
-        self.is_up = is_inproc
-        self.is_down = False
-        self._runtime = runtime
         self._socket = socket
-        self._reader: Reader | None = None
-        self._monitor = None if is_inproc else Monitor(runtime, socket, _EVENTS, self._on_event)
+        self._monitor = None if is_inproc else Monitor(runtime, socket, _EVENTS)
+        self._receiver = Receiver(runtime, socket)
+        self._fd: int | None = None
+        # Why the connection has ended. What arrived before that is still read.
+        self._end: OSError | None = None
 
-    def start(self, on_frame: OnFrame, on_lost: OnLost) -> None:
-        super().start(on_frame, on_lost)
-        self._reader = Reader(self._runtime, self._socket, self._read_frame)
-        if self.is_down:
-            self._runtime.call_soon(self._report_loss)
+    async def wait_connected(self) -> bool:
+        if self._monitor is None:
+            return True
+        event = await self._monitor.next_event()
+        if event is None or event[0] != zmq.EVENT_CONNECTED:
+            return False
+        self._fd = event[1]
+        forks.guard(self._fd, self)
+        return True
+
+    async def wait_greeted(self) -> bool:
+        if self._monitor is None:
+            return True
+        event = await self._monitor.next_event()
+        return event is not None and event[0] == zmq.EVENT_HANDSHAKE_SUCCEEDED
+
+    async def open(self, nursery: Nursery, wake_sender: Callable[[], None]) -> bool:
+        if self._monitor is not None:
+            nursery.start(self._wait_disconnected, "monitor")
+        return True
+
+    async def receive(self) -> list[Arrival]:
+        receiver = self._receiver
+        if self._end is None or receiver.has_message():
+            await receiver.wait()
+        arrivals: list[Arrival] = []
+        while len(arrivals) < MESSAGES_PER_TURN and receiver.has_message():
+            message: Any = receive(self._socket, DONTWAIT, False)
+            if len(frame := message.buffer) > len(PROBE):
+                arrivals.append((frame, None))
+            elif not frame:
+                self._end = ConnectionResetError("the server hung up")
+        if self._end is not None and not arrivals:
+            raise self._end
+        return arrivals
 
     def send(self, frame: bytes, attachment: Block | None = None) -> None:
-        if self._reader is None:
+        if self._receiver.is_closed:
             return
         try:
             send(self._socket, frame, DONTWAIT)
         except zmq.Again:  # there is no high-water mark, so the connection is gone
-            self._runtime.call_soon(self._report_loss)
-        self._reader.recheck()
+            self._on_disconnected()
+        self._receiver.recheck()
 
     def _release(self) -> None:
         self.send(HANG_UP)
         if self._monitor is not None:
             self._monitor.close()
-        if self.fd is not None and not self.is_down:
-            forks.forget(self.fd, self)
-        if self._reader is not None:
-            self._reader.close()
-            self._reader = None
-        self._socket.close()
+        self._on_disconnected()
+        self._receiver.close()
 
-    def _read_frame(self) -> None:
-        message: Any = receive(self._socket, DONTWAIT, False)
-        frame = message.buffer
-        if len(frame) > len(PROBE):
-            self._on_frame(frame, None)
-        elif not frame:
-            self._lose(ConnectionResetError("the server hung up"))
+    async def _wait_disconnected(self, task: Task) -> None:
+        assert self._monitor is not None
+        await self._monitor.next_event()
+        self._on_disconnected()
 
-    def _on_event(self, event: int, value: int) -> None:
-        if event == zmq.EVENT_CONNECTED:
-            self.fd = value
-            forks.guard(value, self)
-        elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            self.is_up = True
-        elif not self.is_down:
-            self.is_down = True
-            if self.fd is not None:
-                forks.forget(self.fd, self)
-            self._report_loss()
-        self.changed.notify()
-
-    def _report_loss(self) -> None:
-        if self._reader is not None:
-            self._reader.drain()
-            self._lose(ConnectionResetError("the server has gone, or fallen silent"))
+    def _on_disconnected(self) -> None:
+        if self._fd is not None:
+            forks.forget(self._fd, self)
+        self._end = self._end or ConnectionResetError("the server has gone, or fallen silent")
+        self._receiver.wake()
 
 
 class ZmqDialer(Dialer):
@@ -111,28 +122,28 @@ class ZmqDialer(Dialer):
         self._address = address
         self._settings = settings
         self._context: Context | None = None
-        self._untried: list[Address] = []
         self._failed_handshakes = 0
 
-    async def dial(self, runtime: Runtime) -> Link:
-        endpoint = await self._next_endpoint(runtime)
-        link = await self._open(runtime, endpoint)
-        began = runtime.now()
-        try:
-            await link.changed.wait_for(lambda: link.is_up or link.is_down, runtime)
-        except BaseException:
+    async def dial(self, runtime: Runtime, on_reached: Callable[[], None]) -> Link:
+        failed_before, self._failed_handshakes = self._failed_handshakes, 0
+        for endpoint in await self._endpoints(runtime):
+            link = await self._open(runtime, endpoint)
+            began = runtime.now()
+            try:
+                if is_connected := await link.wait_connected():
+                    on_reached()
+                    if await link.wait_greeted():
+                        return link
+            except BaseException:
+                link.close()
+                raise
             link.close()
-            raise
-        if link.is_up:
-            self._failed_handshakes = 0
-            self._untried.clear()
-            return link
-        link.close()
-        was_silent = runtime.now() - began > 0.9 * min(self._settings.heartbeat_timeout, 30)
-        if link.fd is None or was_silent:
-            self._failed_handshakes *= bool(self._untried)
+            was_silent = runtime.now() - began > 0.9 * min(self._settings.heartbeat_timeout, 30)
+            if is_connected and not was_silent:
+                break
+        else:
             raise ConnectionRefusedError(errno.ECONNREFUSED, "nobody answers")
-        self._failed_handshakes += 1
+        self._failed_handshakes = failed_before + 1
         if self._failed_handshakes < HANG_UPS_TO_BLAME_THE_PEER:
             raise ConnectionResetError(errno.ECONNRESET, "the handshake failed")
         raise RPCAuthError(
@@ -146,19 +157,15 @@ class ZmqDialer(Dialer):
             self._context = None
             shared_context.release()
 
-    async def _next_endpoint(self, runtime: Runtime) -> str:
+    async def _endpoints(self, runtime: Runtime) -> list[str]:
         address = self._address
         if address.scheme == "inproc":
             endpoint = inproc_endpoints.get(address.place)
-            if endpoint is None:
-                raise ConnectionRefusedError(errno.ECONNREFUSED, "nobody serves that name")
-            return endpoint
+            return [] if endpoint is None else [endpoint]
         if not address.needs_lookup:
-            return str(address)
-        if not self._untried:
-            # libzmq would look it up on the thread that also answers every heartbeat.
-            self._untried = await run_in_thread(runtime, "name lookup", address.look_up)
-        return str(self._untried.pop(0))
+            return [str(address)]
+        # libzmq would look it up on the thread that also answers every heartbeat.
+        return list(map(str, await run_in_thread(runtime, "name lookup", address.look_up)))
 
     async def _open(self, runtime: Runtime, endpoint: str) -> _DealerLink:
         key = self._settings.key

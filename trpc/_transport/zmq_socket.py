@@ -4,15 +4,17 @@ import math
 import os
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable
+from contextlib import ExitStack
 from itertools import count
+from typing import Any
 
 import zmq
 from zmq.backend import Socket as _Native
 from zmq.utils import z85
 
 from .._limits import MAX_FRAME_SIZE
-from .._runtime import Cancellable, Runtime
+from .._runtime import Runtime
 
 # Frames of the transport's own. The protocol's are longer.
 HANG_UP = b""
@@ -26,7 +28,9 @@ MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
 send = _Native.send
 receive = _Native.recv
 
-_MESSAGES_PER_TURN = 16
+MESSAGES_PER_TURN = 16
+# A context's threads and a connection's first sockets take fewer than these.
+_DESCRIPTORS_TO_START = 12
 _MOST_SOCKETS = 60_000
 _numbers = count()
 
@@ -39,6 +43,20 @@ inproc_endpoints: dict[str, str] = {}
 
 def unique_endpoint() -> str:
     return f"inproc://trpc-{next(_numbers)}"
+
+
+def make_context() -> Context:
+    """libzmq aborts the process if a context's threads find no descriptors, so look first."""
+    with ExitStack() as spare:
+        try:
+            for _ in range(_DESCRIPTORS_TO_START):
+                spare.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        except OSError as error:
+            raise OSError(error.errno, f"cannot start ZeroMQ: {error.strerror}") from None
+    context: Context = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, min(_MOST_SOCKETS, context.get(zmq.SOCKET_LIMIT)))
+    context.socket(zmq.PAIR).close()  # the threads start with the first socket
+    return context
 
 
 class _SharedContext:
@@ -60,9 +78,7 @@ class _SharedContext:
     def acquire(self) -> Context:
         with self._lock:
             if self._context is None:
-                self._context = zmq.Context()
-                most = min(_MOST_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
-                self._context.set(zmq.MAX_SOCKETS, most)
+                self._context = make_context()
             self._users += 1
             return self._context
 
@@ -104,75 +120,69 @@ def curve_pair(secret: bytes) -> tuple[bytes, bytes]:
     return zmq.curve_public(text), text
 
 
-class Reader:
-    """Calls `read_one` for each message that arrives on a socket.
+class Receiver:
+    """Lets one task wait for a socket's messages. It owns the socket.
 
-    The socket's descriptor is edge-triggered, and any operation can swallow an edge. So after
-    any other operation, `recheck`.
+    The socket's descriptor is edge-triggered, and any operation can swallow an edge. So the task
+    looks before it waits, and after any other operation we `recheck`.
     """
 
-    def __init__(self, runtime: Runtime, socket: Socket, read_one: Callable[[], None]) -> None:
+    def __init__(self, runtime: Runtime, socket: Socket) -> None:
+        self.socket = socket
+        self.is_closed = False
         self._runtime = runtime
-        self._socket = socket
-        self._read_one = read_one
-        self._is_scheduled = False
-        self._watch: Cancellable | None = runtime.watch(socket.fileno(), self._take_turn)
-        self.recheck()
+        self._watch = runtime.watch(socket.fileno())
 
     def has_message(self) -> bool:
-        return self._watch is not None and bool(_Native.get(self._socket, _EVENTS) & _READABLE)  # type: ignore[operator]
+        return not self.is_closed and bool(_Native.get(self.socket, _EVENTS) & _READABLE)  # type: ignore[operator]
+
+    def wait(self) -> Awaitable[Any]:
+        """Let other tasks run, until there may be a message or `wake` is called."""
+        if self.is_closed or self.has_message():
+            return self._runtime.checkpoint()
+        return self._watch.wait()
+
+    def wake(self) -> None:
+        self._watch.wake()
 
     def recheck(self) -> None:
-        if not self._is_scheduled and self.has_message():
-            self._is_scheduled = True
-            self._runtime.call_soon(self._take_turn)
-
-    def drain(self) -> None:
-        while self.has_message():
-            self._read_one()
+        if self.has_message():
+            self._watch.wake()
 
     def close(self) -> None:
-        if self._watch is not None:
-            self._watch.cancel()
-            self._watch = None
-            self._socket.close()
-
-    def _take_turn(self) -> None:
-        self._is_scheduled = True
-        try:
-            for _ in range(_MESSAGES_PER_TURN):
-                if not self.has_message():
-                    return
-                self._read_one()
-        finally:
-            self._is_scheduled = False
-        self.recheck()
+        if not self.is_closed:
+            self.is_closed = True
+            self._watch.close()
+            self.socket.close()
 
 
 class Monitor:
-    """Reports a socket's events as (event, value). Unread, they would freeze libzmq's thread."""
+    """A socket's events. Unread, they would freeze libzmq's thread."""
 
-    def __init__(
-        self, runtime: Runtime, socket: Socket, events: int, on_event: Callable[[int, int], None]
-    ) -> None:
+    def __init__(self, runtime: Runtime, socket: Socket, events: int) -> None:
         self._watched = socket
-        self._on_event = on_event
-        self._socket = make_socket(socket.context, zmq.PAIR)
+        reports = make_socket(socket.context, zmq.PAIR)
         endpoint = unique_endpoint()
         try:
             socket.monitor(endpoint, events)
         except zmq.ZMQError as error:
-            self._socket.close()
+            reports.close()
             raise OSError(error.errno, f"cannot watch a socket: {error}") from None
-        self._socket.connect(endpoint)
-        self._reader = Reader(runtime, self._socket, self._read_event)
+        reports.connect(endpoint)
+        self._receiver = Receiver(runtime, reports)
+
+    async def next_event(self) -> tuple[int, int] | None:
+        """The event and its value, or None once this is closed."""
+        receiver = self._receiver
+        while not receiver.has_message():
+            if receiver.is_closed:
+                return None
+            await receiver.wait()
+        event, value = struct.unpack("=HI", receive(receiver.socket, DONTWAIT))
+        receive(receiver.socket, DONTWAIT)  # the endpoint
+        return event, value
 
     def close(self) -> None:
         # First: libzmq's thread would wait for ever to report to a reader that has gone.
         self._watched.disable_monitor()
-        self._reader.close()
-
-    def _read_event(self) -> None:
-        event, value = struct.unpack("=HI", receive(self._socket, DONTWAIT))
-        receive(self._socket, DONTWAIT)  # the endpoint
-        self._on_event(event, value)
+        self._receiver.close()

@@ -2,6 +2,7 @@ import asyncio
 import concurrent.futures
 import gc
 import threading
+import weakref
 
 import anyio
 import numpy as np
@@ -92,9 +93,12 @@ def test_calls_of_mixed_verbs_start_in_the_order_made():
 def test_a_call_that_was_sent_has_no_finalizer_to_swallow_ctrl_c():
     with blocking_client_of(Probe()) as client:
         call = client.echo(1)
-        assert hasattr(call, "__del__")
         assert call.remote() == 1
-        assert not hasattr(call, "__del__")
+        stream = client.count(1).remote_streaming()
+        assert list(stream) == [0]
+        for done in (call, stream):
+            assert not hasattr(done, "__del__")
+            assert not weakref.getweakrefs(done)
 
 
 def test_a_future_holds_any_error():
@@ -278,7 +282,6 @@ def test_a_call_made_behind_the_unsent_rest_of_an_abandoned_one_gets_through(mak
             journal.block("blocked")
             with pytest.raises(trpc.RPCTimeout):
                 client.echo(bytes(8 << 20)).remote(timeout=0.1)
-            threading.Event().wait(0.01)  # so that the client's loop is asleep, and can be borrowed
             client.echo().remote(need_response=False)
             journal.note("release")
         assert client.echo(1).remote(timeout=PATIENCE) == 1

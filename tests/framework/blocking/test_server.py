@@ -26,7 +26,7 @@ def test_a_server_runs_on_the_back_end_that_it_is_given(loop):
 
     service = {"library": library, "divmod": divmod}
     with blocking_client_of(service, server={"backend": loop, "async_run_task": True}) as client:
-        assert client.library().remote().startswith("trpc" if loop == "asyncio" else loop)
+        assert client.library().remote().startswith(loop)
         assert client.divmod(7, 2).remote() == (3, 1)
 
 

@@ -4,8 +4,8 @@ from collections import deque
 
 from trpc._codec import Parcel
 from trpc._limits import LARGE, Limits
-from trpc._protocol import ClientSession, ServerSession
-from trpc._protocol.messages import pack_frame
+from trpc._protocol import ClientSession, ServerSession, events
+from trpc._protocol.messages import FEATURES, pack_frame
 
 
 def payload(number, size):
@@ -42,13 +42,20 @@ class Carrier:
 class End:
     """A session, and the events that it has given."""
 
-    def __init__(self, session_type, attaches=False, **limits):
+    def __init__(self, session_type, attaches=False, features=FEATURES, **limits):
         self.events = []
         self.sent = deque()
-        self.session = session_type(self, Limits(**limits), Carrier(attaches))
+        self.session = session_type(Limits(**limits), Carrier(attaches), features)
 
-    def __getattr__(self, event):
-        return lambda *fields: self.events.append((event.removeprefix("on_"), *fields))
+    def receive(self, frame, attachment=None):
+        """Each event becomes a tuple that starts with its name, and each item one of its own."""
+        self.session.receive(frame, attachment)
+        while (event := self.session.next_event()) is not None:
+            if isinstance(event, events.Items):
+                self.events += [("item", event.id, payload) for payload in event.payloads]
+            else:
+                fields = [getattr(event, name) for name in event.__slots__]
+                self.events.append((type(event).__name__.lower(), *fields))
 
     def take_events(self):
         events, self.events = self.events, []
@@ -59,10 +66,10 @@ class End:
 
     def deliver_one(self, to):
         frame, block = self.sent.popleft()
-        to.session.receive(frame, block and block.view)
+        to.receive(frame, block and block.view)
 
     def hear(self, *messages, tail=b""):
-        self.session.receive(pack_frame(list(messages), [tail]))
+        self.receive(pack_frame(list(messages), [tail]))
 
 
 def exchange(client, server):

@@ -122,7 +122,9 @@ class Schedule:
         if (id := self.pick(session.incoming)) is not None:
             flow = self.flows[id]
             flow.read = self.random.randint(flow.read, len(flow.arrived))
-            session.grant(id, flow.read, sum(size for _, size in flow.arrived[: flow.read]))
+            size = sum(size for _, size in flow.arrived[: flow.read])
+            limits = self.limits
+            session.grant(id, flow.read + limits.max_stream_items, size + limits.max_stream_bytes)
 
     def end_upload(self):
         outgoing = self.client.session.outgoing

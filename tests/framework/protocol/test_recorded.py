@@ -78,7 +78,7 @@ def test_a_value_is_sent_as_recorded_and_the_recording_arrives_as_that_value(nam
 
 class RecordingEnd(End):
     def __init__(self, session_type, frames):
-        super().__init__(session_type, max_stream_items=4)
+        super().__init__(session_type, features=frozenset(), max_stream_items=4)
         self.frames = frames
 
     def deliver_one(self, to):
@@ -100,7 +100,7 @@ def converse():
             calls.start_call("both", payload(3, 9), 1, 2.5, 1),
             calls.start_call("x", b"1", 2),
         ],
-        lambda: [answers.send_end(3), answers.grant(2, 0, 0)],
+        lambda: [answers.send_end(3), answers.grant(2, 4, 4 * LARGE)],
         lambda: [calls.send_item(2, payload(4, 9)), calls.end_stream(2)],
         lambda: [answers.send_item(1, b"a"), answers.send_item(1, b"b")],
         lambda: answers.send_error(1, Failure("stream", "message", "traceback", b"\xf6")),

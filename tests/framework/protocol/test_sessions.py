@@ -187,7 +187,7 @@ def test_a_server_that_oversteps_a_streams_credit_is_dropped(limits):
 )
 def test_what_is_no_frame_is_refused(frame):
     with pytest.raises(ProtocolError):
-        ready_ends()[1].session.receive(frame)
+        ready_ends()[1].receive(frame)
 
 
 def test_the_goodbye_comes_behind_every_reply_that_was_made():

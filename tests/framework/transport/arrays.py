@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from trpc._transport import linux
+
 from ..faults.subject import Subject
 
 MIB = 1 << 20
@@ -52,6 +54,14 @@ class Arrays(Subject):
 
     async def kept_holds_only(self, value):
         return holds_only(self._kept, value)
+
+    async def keep_descriptors(self):
+        """Of the segments that it makes from now on, as a sender that means harm would."""
+
+        def create_and_keep(size, create=linux.create_sealed_memory):
+            return os.dup(create(size))
+
+        linux.create_sealed_memory = create_and_keep
 
     async def cut_segments_short(self):
         """Returns how many it could, and how many it tried."""

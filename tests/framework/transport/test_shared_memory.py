@@ -10,7 +10,7 @@ import anyio
 import pytest
 
 import trpc
-from trpc._transport import shared_memory
+from trpc._transport import linux, shared_memory
 
 from ..faults.raw_peer import RawPeer
 from ..faults.subject import Subject
@@ -119,9 +119,9 @@ async def test_without_shared_memory_buffers_go_through_the_socket(
 ):
     options = {"max_shared_memory": 0} if lack == "turned off" else {}
     if lack == "no memfd":
-        monkeypatch.delattr(os, "memfd_create")
+        monkeypatch.setattr(linux, "is_available", False)
     elif lack == "memfd fails":
-        monkeypatch.setattr(os, "memfd_create", _no_memory)
+        monkeypatch.setattr(linux, "create_sealed_memory", _no_memory)
     async with trpc.serve(Arrays(), address, **options), trpc.connect(address, **options) as client:
         for size in (2 * MIB, 20 * MIB):
             array = await client.echo(filled(5, size))
@@ -136,6 +136,7 @@ async def test_a_received_array_outlasts_whatever_its_sender_does_or_suffers(
     before = holdings()["descriptors"]
     server = processes.server(Arrays, address)
     async with trpc.connect(address) as client:
+        await client.keep_descriptors()
         array = await client.make(1)
         assert segment_of(array)
         for value in range(2, 8):
@@ -178,6 +179,40 @@ async def test_a_service_that_keeps_an_array_is_freed_with_it_once_its_server_ha
     gc.collect()
     assert service() is None
     assert not segments()
+
+
+async def test_a_kept_array_costs_no_descriptor(address):
+    async with trpc.serve(Arrays(), address):
+        held, before = [], None
+        for _ in range(3):
+            async with trpc.connect(address) as client:
+                held += [await client.make(value) for value in range(8)]
+                while await client.connections() > 1:
+                    pass
+                before = before or len(holdings()["descriptors"])
+                assert len(holdings()["descriptors"]) == before
+        assert all(map(segment_of, held))
+
+
+_PYTHON_BUILT_ON_OLD_HEADERS = """
+    import fcntl, os, sys
+    del os.memfd_create, os.pidfd_open, os.MFD_CLOEXEC, os.MFD_ALLOW_SEALING
+    del fcntl.F_GET_SEALS, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK, fcntl.F_SEAL_GROW
+    import trpc
+    from tests.framework.transport.arrays import filled, segment_of
+
+    with trpc.RPCClient(sys.argv[1]) as client:
+        assert segment_of(client.make(1, 4 << 20).remote())
+        assert client.locate(filled(1, 4 << 20)).remote()
+"""
+
+
+def test_a_python_without_wrappers_for_memfd_uses_shared_memory_both_ways(address, processes):
+    """As conda-forge's is."""
+    with trpc.RPCServer(Arrays()) as server:
+        server.bind(address)
+        server.start()
+        assert processes.script(_PYTHON_BUILT_ON_OLD_HEADERS, address).wait(PATIENCE) == 0
 
 
 _FORKING_RECEIVER = """

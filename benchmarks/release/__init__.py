@@ -1,0 +1,1 @@
+"""The present driver beside the released one."""

@@ -1,0 +1,95 @@
+"""The task of one stream argument, which sends the source's items until the call ends.
+
+An async source is read in that task. A plain generator is read in a thread, and an async source
+that came from another event loop in a guest task there, since it may be bound to that loop. The
+task then waits for the thread or the guest, and after a cancellation for `close_timeout` more.
+"""
+
+import logging
+from collections.abc import AsyncIterable, Callable
+from contextvars import Context
+from functools import partial
+from typing import Any
+
+from .._outlet import Outlet
+from .._runtime import Condition, Runtime, Task, start_thread
+
+logger = logging.getLogger("trpc")
+
+
+class Upload:
+    def __init__(
+        self,
+        runtime: Runtime,
+        outlet: Outlet,
+        source: Any,
+        on_end: Callable[[Exception | None], None],
+    ) -> None:
+        """`on_end` is called on the loop if the source ends or fails before it is stopped."""
+        self._runtime = runtime
+        self._outlet = outlet
+        self._source = source
+        self._on_end = on_end
+        self._guest: Task | None = None
+        self._is_done = False
+        self._changed = Condition()
+
+    async def run_here(self, task: Task) -> None:
+        await self._pump(self._runtime, task)
+
+    async def run_elsewhere(
+        self,
+        loop: Runtime | None,
+        context: Context,
+        linger: Callable[[int | None], float],
+        task: Task,
+    ) -> None:
+        """`linger` says how long to wait for a stopped source, given the thread of its loop."""
+        runtime = self._runtime
+        if loop is not None and isinstance(self._source, AsyncIterable):
+            loop.post(self._start_guest, loop, context)
+        else:
+            loop = None
+            start_thread("upload", partial(context.run, self._pump_in_thread))
+        is_done = partial(self._changed.wait_for, lambda: self._is_done, runtime)
+        try:
+            await is_done()
+        finally:
+            self._outlet.close()
+            if loop is not None:
+                loop.post(self._cancel_guest)
+            if not await runtime.shielded(partial(is_done, linger(loop.thread if loop else None))):
+                logger.debug("%r has not ended with its call; it is left behind", self._source)
+
+    def _start_guest(self, loop: Runtime, context: Context) -> None:
+        self._guest = loop.start_guest(partial(self._pump, loop), "upload", context)
+
+    def _cancel_guest(self) -> None:
+        if self._guest is not None:
+            self._guest.cancel()
+
+    async def _pump(self, loop: Runtime, task: Task) -> None:
+        try:
+            has_ended = await self._outlet.pump(self._source, loop)
+        except BaseException as error:
+            self._finish(error if isinstance(error, Exception) or not task.cancel_called else None)
+            if isinstance(error, KeyboardInterrupt):
+                raise
+        else:
+            self._finish(None, has_ended)
+
+    def _pump_in_thread(self) -> None:
+        try:
+            has_ended = self._outlet.pump_in_thread(self._source)
+        except BaseException as error:
+            self._finish(error)
+        else:
+            self._finish(None, has_ended)
+
+    def _finish(self, error: BaseException | None, has_ended: bool = False) -> None:
+        if error is not None and not isinstance(error, Exception):
+            error = RuntimeError(f"a stream among the arguments raised {error!r}")
+        if error is not None or has_ended:
+            self._runtime.run(self._on_end, error)
+        self._is_done = True
+        self._changed.notify()

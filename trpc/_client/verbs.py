@@ -1,0 +1,162 @@
+"""A call that has been built, and the verbs that send it."""
+
+import weakref
+from abc import abstractmethod
+from collections.abc import Coroutine, Generator
+from functools import partial
+from typing import Any, Generic, Literal, Protocol, TypeVar, overload
+
+from .._protocol import Mode
+from .._served import served
+from .._stream import Stream, warn_never_sent
+from .call import ClientCall
+from .caller import Caller
+
+T_co = TypeVar("T_co", covariant=True)
+Metadata = dict[str, Any] | None
+
+
+class CallBuilder(Coroutine[Any, Any, Any]):
+    """What `client.method(...)` returns. Nothing is sent until it is awaited, read or told to.
+
+    It is a coroutine, so that `asyncio.create_task` takes it.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_args",
+        "_caller",
+        "_coroutine",
+        "_entered",
+        "_guard",
+        "_kwargs",
+        "_method",
+        "_parent",
+    )
+
+    def __init__(self, caller: Caller, method: str, /, *args: Any, **kwargs: Any) -> None:
+        self._caller = caller
+        self._method = method
+        self._args = args
+        self._kwargs = kwargs
+        self._coroutine: Coroutine[Any, Any, Any] | None = None
+        # Noted now, since `gather` and `wait_for` send it from a task of their own.
+        parent = served.get()
+        self._parent = parent if parent is not None and parent.is_current() else None
+        # A verb drops this. `__del__` would run for every call, and discard a Ctrl-C that met it.
+        cure = "await it, or give it a verb"
+        self._guard: object = weakref.ref(self, partial(warn_never_sent, method, cure))
+
+    def __repr__(self) -> str:
+        return f"<trpc call of {self._method!r}>"
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._caller.call(self._make(Mode.UNARY)).__await__()
+
+    def send(self, value: Any, /) -> Any:
+        return self._as_coroutine().send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._as_coroutine().throw(*error)
+
+    def close(self) -> None:
+        self._as_coroutine().close()
+
+    def remote_async(
+        self,
+        timeout: float | None = None,
+        need_response: bool = True,
+        *,
+        block: bool = True,
+        metadata: Metadata = None,
+    ) -> Any:
+        """A coroutine for the result. With `need_response=False` it ends once it is queued."""
+        mode = Mode.UNARY if need_response else Mode.ONE_WAY
+        return self._caller.call(self._make(mode, timeout, block, metadata))
+
+    def remote_streaming(
+        self,
+        timeout: float | None = None,
+        *,
+        block: bool = True,
+        metadata: Metadata = None,
+        window: int | None = None,
+    ) -> Stream[Any]:
+        """A stream that stays open until it is closed.
+
+        `timeout` bounds the wait for each item, and `window` how many items it may run ahead.
+        """
+        call = self._make(Mode.STREAM, timeout, block, metadata)
+        call.window = window
+        return self._caller.stream(call, is_bare=False)
+
+    def __aiter__(self) -> Stream[Any]:
+        return self._caller.stream(self._make(Mode.STREAM), is_bare=True)
+
+    async def __aenter__(self) -> Stream[Any]:
+        self._entered = self.remote_streaming()
+        return await self._entered.__aenter__()
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self._entered.close()
+
+    def _as_coroutine(self) -> Coroutine[Any, Any, Any]:
+        if self._coroutine is None:
+            self._coroutine = self._caller.call(self._make(Mode.UNARY))
+        return self._coroutine
+
+    def _make(
+        self, mode: int, timeout: float | None = None, block: bool = True, metadata: Metadata = None
+    ) -> ClientCall:
+        self._guard = None
+        call = ClientCall(self._method, self._args, self._kwargs, mode)
+        call.timeout, call.block, call.metadata = timeout, block, metadata
+        call.parent = self._parent
+        return call
+
+
+class Call(Coroutine[Any, Any, T_co], Generic[T_co]):
+    """For type checkers: a typed client's call of a method that returns."""
+
+    @abstractmethod
+    def __await__(self) -> Generator[Any, None, T_co]: ...
+
+    @overload
+    async def remote_async(
+        self,
+        timeout: float | None = None,
+        need_response: Literal[True] = True,
+        *,
+        block: bool = True,
+        metadata: Metadata = None,
+    ) -> T_co: ...
+    @overload
+    async def remote_async(
+        self,
+        timeout: float | None = None,
+        need_response: bool = True,
+        *,
+        block: bool = True,
+        metadata: Metadata = None,
+    ) -> T_co | None: ...
+    @abstractmethod
+    async def remote_async(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class StreamCall(Protocol, Generic[T_co]):
+    """For type checkers: a typed client's call of a method that yields."""
+
+    def __aiter__(self) -> Stream[T_co]: ...
+
+    async def __aenter__(self) -> Stream[T_co]: ...
+
+    async def __aexit__(self, *exc_info: object) -> None: ...
+
+    def remote_streaming(
+        self,
+        timeout: float | None = None,
+        *,
+        block: bool = True,
+        metadata: Metadata = None,
+        window: int | None = None,
+    ) -> Stream[T_co]: ...

@@ -1,0 +1,80 @@
+"""What `Session.next_event` returns."""
+
+from dataclasses import dataclass
+
+from .._codec import Received
+from .messages import Failure
+
+
+@dataclass(slots=True)
+class Ready:
+    """The limits and the features are agreed."""
+
+
+@dataclass(slots=True)
+class Call:
+    """Its payload counts against the client's budget until `release_call`."""
+
+    id: int
+    method: str
+    payload: bytes | Received
+    mode: int
+    time_left: float | None
+    streams: int
+
+
+@dataclass(slots=True)
+class Result:
+    id: int
+    payload: bytes | Received
+
+
+@dataclass(slots=True)
+class Items:
+    id: int
+    payloads: list[bytes | Received]
+
+
+@dataclass(slots=True)
+class End:
+    """Of a stream in either direction, or of a one-way call."""
+
+    id: int
+
+
+@dataclass(slots=True)
+class Error:
+    id: int
+    failure: Failure
+
+
+@dataclass(slots=True)
+class Cancel:
+    """The client has left a call, or the server a stream argument."""
+
+    id: int
+
+
+@dataclass(slots=True)
+class Credit:
+    id: int
+
+
+@dataclass(slots=True)
+class Room:
+    """Calls and items that had to wait for a limit may fit now."""
+
+
+@dataclass(slots=True)
+class Drain:
+    """The server refuses new calls with this failure, and finishes those that it has."""
+
+    failure: Failure
+
+
+@dataclass(slots=True)
+class Goodbye:
+    failure: Failure
+
+
+Event = Ready | Call | Result | Items | End | Error | Cancel | Credit | Room | Drain | Goodbye

@@ -1,0 +1,79 @@
+"""A condition that tasks of any loop, and threads, can wait for."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from .base import Runtime, Waiter
+from .interrupts import protected
+
+_FIRST_WAIT = 0.1
+
+
+class _ThreadWaiter:
+    __slots__ = ("_lock",)
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def wake(self) -> None:
+        with suppress(RuntimeError):  # another thread has just done so
+            self._lock.release()
+
+    def wait(self, timeout: float) -> None:
+        # A signal that comes as a thread is about to block does not wake it, and that moment is a
+        # long one when the thread has just woken the loop's. Python acts on it between the two.
+        if not self._lock.acquire(True, min(timeout, _FIRST_WAIT)) and timeout > _FIRST_WAIT:
+            self._lock.acquire(True, min(timeout - _FIRST_WAIT, threading.TIMEOUT_MAX))
+
+
+class Condition:
+    """Change the state, then `notify`. A waiter lists itself before it looks: hence no lock."""
+
+    __slots__ = ("waiters",)
+
+    def __init__(self) -> None:
+        self.waiters: dict[Waiter | _ThreadWaiter, None] = {}
+
+    def notify(self) -> None:
+        if self.waiters:
+            for waiter in list(self.waiters):
+                self.waiters.pop(waiter, None)
+                waiter.wake()
+
+    @protected
+    async def wait_for(
+        self, is_met: Callable[[], object], runtime: Runtime, timeout: float | None = None
+    ) -> bool:
+        """For a task of `runtime`'s loop. Returns False if the time ran out first."""
+        deadline = None if timeout is None else runtime.now() + timeout
+        while not is_met():
+            left = None if deadline is None else deadline - runtime.now()
+            if left is not None and left <= 0:
+                return False
+            waiter = runtime.waiter()
+            self.waiters[waiter] = None
+            try:
+                if not is_met():
+                    await waiter.wait(left)
+            finally:
+                self.waiters.pop(waiter, None)
+        return True
+
+    def block_until(self, is_met: Callable[[], object], timeout: float | None = None) -> bool:
+        """The same, for a thread."""
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not is_met():
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            waiter = _ThreadWaiter()
+            try:
+                self.waiters[waiter] = None
+                if not is_met():
+                    waiter.wait(left)
+            finally:
+                self.waiters.pop(waiter, None)
+        return True

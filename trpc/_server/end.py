@@ -1,0 +1,138 @@
+"""The server's end of one connection, which starts a task for each call that arrives."""
+
+import logging
+from collections import deque
+from collections.abc import Awaitable
+from functools import partial
+
+from .._connection import Connection
+from .._errors import ProtocolError, RPCCancelled
+from .._protocol import Failure, Mode, ServerSession, events
+from .._runtime import Task
+from .._stream import Inlet
+from .._transport import Link
+from .call import CALLER_LEFT, ServerCall, send_answer
+from .dispatcher import Dispatcher
+from .peer import Peer
+
+logger = logging.getLogger("trpc")
+
+
+class ServerEnd(Connection[ServerSession]):
+    def __init__(
+        self, dispatcher: Dispatcher, all_calls: dict[ServerCall, None], link: Link, number: int
+    ) -> None:
+        """`all_calls` holds each of the server's calls for as long as its task lives."""
+        settings = dispatcher.settings
+        super().__init__(dispatcher.runtime, link, ServerSession(settings.limits, link), settings)
+        self.peer = Peer(self.runtime, number)
+        self._dispatcher = dispatcher
+        self._all_calls = all_calls
+        self._calls: dict[int, ServerCall] = {}
+        self._inlets: dict[int, Inlet] = {}
+        # The calls whose tasks have not yet taken their first step.
+        self._starting: deque[ServerCall] = deque()
+
+    def announce_drain(self, failure: Failure) -> None:
+        self.session.announce_drain(failure)
+        self.flush()
+
+    def say_goodbye(self, failure: Failure) -> None:
+        self.session.say_goodbye(failure)
+        self.flush()
+
+    def malformed(self, error: ProtocolError) -> Exception:
+        return RPCCancelled(f"the client was dropped: {error}")
+
+    def on_event(self, event: events.Event) -> Awaitable[None] | None:
+        if type(event) is events.Call:
+            return self._on_call(event)
+        match event:
+            case events.Items():
+                self._inlets[event.id].put(event.payloads)
+            case events.Credit():
+                self.on_credit(event.id)
+            case events.Cancel():
+                self._calls[event.id].cancel(CALLER_LEFT)
+                self.on_room()
+            case events.End():
+                self._inlets.pop(event.id).end()
+            case events.Room():
+                self.on_room()
+            case events.Ready():
+                self.on_ready()
+            case events.Goodbye():
+                self.close()
+        return None
+
+    def on_ready(self) -> None:
+        super().on_ready()
+        if self._dispatcher.refusal is None:
+            self.session.welcome()
+        else:
+            self.session.say_goodbye(self._dispatcher.refusal)
+
+    def on_closed(self) -> None:
+        if isinstance(reason := self.close_reason, ProtocolError | MemoryError):
+            logger.warning("dropped a client of %s: %s", self._dispatcher.address, reason)
+        for call in list(self._calls.values()):
+            if call.mode != Mode.ONE_WAY:
+                call.cancel(CALLER_LEFT)
+        self.peer._close()
+        self._dispatcher.changed.notify()
+
+    def _on_call(self, arrival: events.Call) -> Awaitable[None] | None:
+        dispatcher = self._dispatcher
+        handler = dispatcher.admit(arrival.method, arrival.mode, len(self._all_calls))
+        if isinstance(handler, Failure):
+            self.session.release_call(len(arrival.payload))
+            send_answer(self, arrival.id, arrival.method, arrival.mode, handler)
+            return None
+        if self._starting and self.runtime.shuffles_tasks:
+            last = self._starting[-1]
+            if last.handler is not handler or last.mode != arrival.mode:
+                return self._admit_after_the_others(arrival)
+        call = self._calls[arrival.id] = ServerCall(dispatcher, self, self.peer, handler, arrival)
+        if arrival.streams:
+            ids = range(arrival.id + 1, arrival.id + 1 + arrival.streams)
+            call.inlets = tuple(self._open_inlet(id, handler.name) for id in ids)
+        self._all_calls[call] = None
+        self._starting.append(call)
+        # A one-way call outlives its connection.
+        nursery = dispatcher.nursery if call.mode == Mode.ONE_WAY else self.nursery
+        nursery.start(self._run_next_call, handler.task_name)
+        return None
+
+    async def _admit_after_the_others(self, arrival: events.Call) -> None:
+        """Handlers start in the order of their calls, but trio shuffles new tasks.
+
+        So a task takes its call only when it runs. That needs tasks of one name and one nursery,
+        and a call of another kind waits for them to start, which takes two turns at most.
+        """
+        while self._starting:
+            await self.runtime.checkpoint()
+        if not self.is_closed:
+            self._on_call(arrival)
+
+    async def _run_next_call(self, task: Task) -> None:
+        call = self._starting.popleft()
+        try:
+            await call.run(task)
+        finally:
+            del self._all_calls[call]
+            if self._calls.get(call.id) is call:  # its id is free from its answer on
+                del self._calls[call.id]
+            if self._dispatcher.refusal is not None:
+                self._dispatcher.changed.notify()
+
+    def _open_inlet(self, id: int, method: str) -> Inlet:
+        inlet = self._inlets[id] = Inlet(self.runtime, method)
+        self.attach(inlet, id)
+        inlet.mark_sent()
+        inlet.on_abandon = partial(self._close_inlet, id)
+        return inlet
+
+    def _close_inlet(self, id: int) -> None:
+        self._inlets.pop(id, None)
+        self.session.close_stream(id)
+        self.flush_soon()
