@@ -61,6 +61,7 @@ class Connection(ABC, Generic[S]):
         self.session = session
         self.is_closed = False
         self.close_reason: BaseException | None = None
+        self.heard_at = 0.0  # when the last frame came
         self.changed = Condition()
         self.outlets: dict[int, StreamSender] = {}
         self._settings = settings
@@ -187,6 +188,7 @@ class Connection(ABC, Generic[S]):
             except (OSError, ProtocolError) as error:
                 self.close(error.with_traceback(None))
                 return
+            self.heard_at = self.runtime.now()
             try:
                 while arrivals:
                     session.receive(*arrivals.pop(0))

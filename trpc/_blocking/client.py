@@ -8,7 +8,7 @@ from functools import partial
 from threading import get_ident
 from typing import Any, Self, Unpack
 
-from .._client import Caller, Channel, Client, Proxy, client_block
+from .._client import Caller, Client, Destination, Proxy, client_block
 from .._client.call import ClientCall
 from .._client.caller import Delegate
 from .._client.verbs import CallBuilder, Metadata
@@ -29,7 +29,7 @@ _LONGEST_FIRST_DIAL = 1.0
 class BlockingCaller(Caller):
     stream_types = (AsyncIterable, Generator)
 
-    def __init__(self, channel: Channel, finishers: ThreadPool) -> None:
+    def __init__(self, channel: Destination, finishers: ThreadPool) -> None:
         super().__init__(channel)
         self._finishers = finishers
         # Futures whose calls are not yet sent, with their sizes. No waiting caller bounds them.

@@ -56,6 +56,8 @@ class ClientCall:
     connection: Connection[ClientSession] | None = None
     id = -1
     waiter: Waiter | None = None
+    #: What makes the result of its reply, if not its connection.
+    decode: Callable[[bytes | Received], Any] | None = None
     _error: BaseException | None = None
     _reply: bytes | Received | None = None
 
@@ -110,6 +112,8 @@ class ClientCall:
             finally:
                 self._error = None  # its traceback refers back here
         reply, self._reply = self._reply, None
+        if self.decode is not None and reply is not None:
+            return self.decode(reply)
         return None if reply is None or self.connection is None else self.connection.decode(reply)
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import anyio
 
-from .._codec import Decoder, Parcel, Received
+from .._codec import Parcel
 from .._errors import RPCEncodeError, RPCTimeout
 from .._failures import timed_out
 from .._limits import MAX_METHOD_NAME, check_count, check_seconds
@@ -26,7 +26,7 @@ from .._runtime import Condition, Runtime, Task, current_runtime, portable_conte
 from .._stream import Inlet, MergedInlet, Stream
 from .._transport import forks
 from .call import ClientCall
-from .channel import Channel
+from .destination import Destination
 
 _MIDDLEWARE_LEEWAY = 0.05
 
@@ -36,7 +36,7 @@ class Delegate:
 
     def __init__(
         self,
-        channel: Channel,
+        channel: Destination,
         method: str,
         body: Callable[[], Awaitable[Any]],
         on_done: Callable[["Delegate"], None] | None = None,
@@ -108,7 +108,7 @@ class Delegate:
 class Caller:
     stream_types: tuple[type, ...] = (AsyncIterable,)
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Destination) -> None:
         self.channel = channel
         self.runtime = channel.runtime
         self.middleware = tuple(channel.settings.middleware)
@@ -172,18 +172,13 @@ class Caller:
 
     def snapshot(self, call: ClientCall) -> None:
         """Put the arguments beyond the reach of later changes to the caller's values."""
-        payload: Any = self._encode(call)
+        payload = self._encode(call)
         if not self.middleware:
             if isinstance(payload, Parcel):
                 end = self.channel.end
                 payload.snapshot(end.link.share if end else None)
             return
-        streams = []
-        if isinstance(payload, Parcel):
-            streams = payload.streams
-            payload = Received(payload.body, payload.data_view().toreadonly())
-        decoder = Decoder(self.channel.settings.limits)
-        call.args, call.kwargs, call.metadata = decoder.decode_arguments(payload, streams)
+        call.args, call.kwargs, call.metadata = self.channel.copy_arguments(call, payload)
         call.payload = None
 
     def _timeout_of(self, call: ClientCall) -> float | None:
@@ -208,9 +203,7 @@ class Caller:
             raise TypeError(f"metadata must be a dict with str keys, not {metadata!r}")
         # A stream would outlive a one-way call's caller.
         streams = () if call.mode == Mode.ONE_WAY else self.stream_types
-        call.payload = payload = self.channel.encoder.encode_arguments(
-            method, call.args, call.kwargs, metadata, streams
-        )
+        call.payload = payload = self.channel.encode(call, streams)
         call.size = len(payload)
         if isinstance(payload, Parcel) and payload.streams:
             call.sources_context = portable_context()

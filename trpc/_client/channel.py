@@ -11,19 +11,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from .._codec import Encoder
 from .._errors import ProtocolError, RPCAuthError, RPCCancelled, RPCConnectionLost, RPCError
 from .._failures import overloaded, summarize, to_error
 from .._options import ClientSettings
 from .._protocol import Code, Failure, Mode
-from .._runtime import Condition, Nursery, Task
+from .._runtime import Nursery, Runtime, Task
 from .._transport import Address, make_dialer
 from .call import Backlog, ClientCall
+from .destination import Destination, State
 from .end import ClientEnd, MakeError
 
 logger = logging.getLogger("trpc")
 
-State = Literal["connecting", "ready", "lost", "closed"]
 Step = Literal["connect", "lose", "close"]
 
 # A step that has no entry does not happen.
@@ -64,7 +63,7 @@ def _reported(failure: Failure, was_sent: bool) -> RPCError:
     return to_error(failure, was_sent=was_sent)
 
 
-class Channel:
+class Channel(Destination):
     """Its methods run on the loop. Its attributes may be read from anywhere."""
 
     def __init__(
@@ -74,23 +73,15 @@ class Channel:
         settings: ClientSettings,
         ask_if_dead: AskIfDead | None = None,
     ) -> None:
-        self.nursery = nursery
-        self.runtime = nursery.runtime
-        self.address = str(address)
-        self.settings = settings
-        self.encoder = self._first_encoder = Encoder(settings.limits, provisional=True)
-        self.state: State = "connecting"
-        self.changed = Condition()
+        super().__init__(nursery, str(address), settings)
         self.backlog = Backlog()
-        self.end: ClientEnd | None = None  # from its handshake until it has closed
-        #: Why new calls fail at once, if they do.
-        self.make_error: MakeError | None = None
-        #: Whether the first attempt has found a listener, or has found that there is none.
-        self.has_dialled = False
         #: Whether the dialer has ended.
         self.is_over = False
-        #: The thread that is blocked in `RPCClient.close`, if any.
-        self.closing_thread: int | None = None
+        #: Whether the server's process has ended, so that it will never be back.
+        self.is_gone = False
+        #: Called when the server may have ended a call that was cancelled.
+        self.on_room: Callable[[], None] | None = None
+        self._first_encoder = self.encoder
         self._dialer = make_dialer(address, settings.transport)
         self._ask_if_dead = ask_if_dead
         self._dial_error: OSError | None = None
@@ -149,6 +140,25 @@ class Channel:
     def on_crash(self, error: BaseException) -> None:
         message = f"the client of {self.address} failed: {summarize(error)}"
         self._close_with(partial(_lost, message, error))
+
+    def give_up(self, death: str) -> None:
+        """The server's process has ended, as `death` says."""
+        self.is_gone = True
+        if self.make_error is None:
+            self._refuse_calls("lose", partial(_lost, death, ChildProcessError(death)))
+        if self.end is not None:
+            self.end.close(ChildProcessError(death))
+        self.changed.notify()
+
+    async def wait_ready(self, runtime: Runtime) -> None:
+        is_first = not self._connections_made
+        ends = ("ready", "closed", "lost") if is_first else ("ready", "closed")
+        timeout = self.settings.connect_timeout if is_first else None
+        has_ended = partial(self.changed.wait_for, lambda: self.state in ends or self.is_gone)
+        if not await has_ended(runtime, timeout):
+            raise self.no_server_came()
+        if (make_error := self.make_error) is not None:
+            raise make_error(False)
 
     async def wait_closed(self) -> None:
         await self.changed.wait_for(lambda: self.is_over, self.runtime)
@@ -283,6 +293,7 @@ class Channel:
                     end.fail_calls(self.make_error)
             self.end, self.encoder = None, self._first_encoder
             self._dropped_replies += end.session.dropped_replies
+            self.changed.notify()
         return bool(death)
 
     async def _deliver_one_way_calls(self, end: ClientEnd) -> None:

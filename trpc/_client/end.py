@@ -32,6 +32,7 @@ class Owner(Protocol):
     address: str
     settings: ClientSettings
     backlog: Backlog
+    on_room: Callable[[], None] | None
 
     def on_ready(self, end: "ClientEnd") -> None: ...
 
@@ -136,6 +137,8 @@ class ClientEnd(Connection[ClientSession]):
                 self.on_room()
             case events.Room():
                 self.on_room()
+                if self._channel.on_room is not None:
+                    self._channel.on_room()
             case events.Ready():
                 self.on_ready()
                 self._channel.on_ready(self)

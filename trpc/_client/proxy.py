@@ -9,7 +9,8 @@ from .._options import ClientSettings, ConnectOptions
 from .._runtime import Block, Nursery, runtime_for_task
 from .._transport import Address
 from .caller import Caller
-from .channel import Channel, ConnectionStatistics, State
+from .channel import Channel, ConnectionStatistics
+from .destination import State
 from .verbs import CallBuilder
 
 Service = TypeVar("Service")
@@ -53,8 +54,10 @@ class ClientConnection:
     """A client's own state. Get it from `trpc.connection(client)`."""
 
     def __init__(self, client: Proxy) -> None:
+        if not isinstance(channel := client._caller.channel, Channel):
+            raise TypeError(f"{channel.address} has many connections; see trpc.members(client)")
         self._client = client
-        self._channel = client._caller.channel
+        self._channel = channel
 
     @property
     def address(self) -> str:
@@ -71,18 +74,12 @@ class ClientConnection:
     async def wait_ready(self) -> None:
         """Wait until a server is there, or is there again.
 
-        Until the first connection, it fails as a call would. Later it waits without limit.
+        Until the first connection, it fails as a call would. Later it waits without limit,
+        unless the server was a child of ours and has ended.
         """
-        channel = self._channel
-        runtime = runtime_for_task(channel.runtime)
+        runtime = runtime_for_task(self._channel.runtime)
         await runtime.checkpoint()
-        is_first = not channel.statistics().connections_made
-        ends = ("ready", "closed", "lost") if is_first else ("ready", "closed")
-        timeout = channel.settings.connect_timeout if is_first else None
-        if not await channel.changed.wait_for(lambda: channel.state in ends, runtime, timeout):
-            raise channel.no_server_came()
-        if (make_error := channel.make_error) is not None:
-            raise make_error(False)
+        await self._channel.wait_ready(runtime)
 
     async def describe(self) -> dict[str, Any]:
         """The server's `methods`, and the `calls` that it is running now."""
