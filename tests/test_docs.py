@@ -69,6 +69,7 @@ def test_the_reference_has_every_public_name():
 def test_the_reference_has_every_option_with_its_default(side):
     defaults = dataclasses.asdict(side.parse({}))
     defaults |= defaults.pop("limits")
+    del defaults["admitted"]
     table = API.partition("\n## Options\n")[2].partition("\n## ")[0]
     listed = dict(re.findall(r"^\| `(\w+)` \| `?(.*?)`? \|", table, re.MULTILINE))
     for name, default in defaults.items():

@@ -12,7 +12,7 @@ from ._client import (
     connect,
     connection,
 )
-from ._codec import Unregistered, register
+from ._codec import RemoteException, Unregistered, register
 from ._errors import (
     RPCAuthError,
     RPCCancelled,
@@ -61,6 +61,7 @@ __all__ = [
     "RPCServer",
     "RPCStreamingError",
     "RPCTimeout",
+    "RemoteException",
     "Request",
     "Server",
     "ServerStatistics",
@@ -83,6 +84,7 @@ __all__ = [
 ]
 
 # Tracebacks then name errors as users write them.
+RemoteException.__module__ = __name__
 for _name in __all__:
     if _name.startswith("RPC") and issubclass(globals()[_name], RPCError):
         globals()[_name].__module__ = __name__

@@ -18,6 +18,7 @@ from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 from ._codec import Decoder, Encoder, Received
+from ._devices import UploadQueue
 from ._errors import ProtocolError
 from ._failures import describe
 from ._limits import MIB
@@ -54,6 +55,7 @@ class Connection(ABC, Generic[S]):
     encoder: Encoder
     decoder: Decoder
     nursery: Nursery
+    gpu_uploads: UploadQueue | None
 
     def __init__(self, runtime: Runtime, link: Link, session: S, settings: Settings) -> None:
         self.runtime = runtime
@@ -156,11 +158,14 @@ class Connection(ABC, Generic[S]):
         limits = self.session.limits
         items = min(limits.max_stream_items, window or limits.max_stream_items)
         grant = partial(self.runtime.run, self._grant, id)
+        inlet.gpu_decoder = self.decoder if self.decoder.is_for_gpu else None
         inlet.attach(self.decode, grant, items, limits.max_stream_bytes)
 
     def on_ready(self) -> None:
-        self.encoder = Encoder(self.session.limits)
-        self.decoder = Decoder(self.session.limits, self._settings.tensor_device)
+        session, settings = self.session, self._settings
+        self.encoder = Encoder(session.limits, session.features, settings.admitted)
+        self.decoder = Decoder(session.limits, settings.tensor_device, settings.admitted)
+        self.gpu_uploads = UploadQueue(self.runtime) if self.decoder.is_for_gpu else None
 
     def on_credit(self, id: int) -> None:
         if (outlet := self.outlets.get(id)) is not None:

@@ -1,6 +1,7 @@
 """Exceptions to the failures that cross the wire, and failures to the errors that callers get."""
 
 import traceback
+from collections.abc import Collection
 
 from ._codec import Decoder, Encoder, exceptions
 from ._codec.tags import type_name
@@ -22,7 +23,6 @@ from ._protocol import Code, Failure
 # A failure must always fit into a frame, whatever limits were agreed.
 _LONGEST_TEXT = 32 * KIB
 _CAUSE_LIMITS = Limits(max_message_size=256 * KIB, max_nesting=32)
-_ENCODER = Encoder(_CAUSE_LIMITS)
 _DECODER = Decoder(_CAUSE_LIMITS)
 
 _ERRORS: dict[str, type[RPCError]] = {
@@ -46,16 +46,18 @@ def summarize(error: BaseException) -> str:
     return f"{type_name(type(error))}: {text}" if text else type_name(type(error))
 
 
-def describe(code: str, message: str, error: BaseException | None = None) -> Failure:
+def describe(
+    code: str, message: str, error: BaseException | None = None, features: Collection[str] = ()
+) -> Failure:
     if error is None:
         return Failure(code, _fit(message))
     trace = "".join(traceback.format_exception(error))
-    return Failure(code, _fit(message), _fit(trace), _encode_cause(error))
+    return Failure(code, _fit(message), _fit(trace), _encode_cause(error, features))
 
 
-def _encode_cause(error: BaseException) -> bytes:
+def _encode_cause(error: BaseException, features: Collection[str]) -> bytes:
     try:
-        whole = _ENCODER.encode(error, "an exception", lenient=True)
+        whole = Encoder(_CAUSE_LIMITS, features).encode(error, "an exception", lenient=True)
     except RPCEncodeError:
         whole = None
     if isinstance(whole, bytes):

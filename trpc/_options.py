@@ -1,10 +1,11 @@
 """The options of `serve` and `connect`, their defaults and their checks."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from typing import Any, Self, TypedDict
 
+from ._codec import Admitted, pin_device
 from ._limits import GIB, Limits, check_count, check_seconds
 from ._middleware import Middleware
 from ._transport import Key, TransportSettings
@@ -55,10 +56,12 @@ class Settings:
     heartbeat_timeout: float = 10.0
     close_timeout: float = 1.0
     max_shared_memory: int = 4 * GIB
+    # No option: the classes that the annotations of this block's service name.
+    admitted: Admitted = field(default_factory=Admitted)
 
     @classmethod
     def names(cls) -> set[str]:
-        return {field.name for field in (*fields(cls), *fields(Limits))} - {"limits"}
+        return {f.name for f in (*fields(cls), *fields(Limits))} - {"limits", "admitted"}
 
     @classmethod
     def pick(cls, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,6 +75,7 @@ class Settings:
         limits = Limits(**{f.name: own.pop(f.name) for f in fields(Limits) if f.name in own})
         if own.get("key") is not None:
             own["key"] = Key(own["key"])
+        own["tensor_device"] = pin_device(own.get("tensor_device"))
         return cls(limits=limits, **own)
 
     def __post_init__(self) -> None:
@@ -97,6 +101,7 @@ class ServerSettings(Settings):
     allow_remote_shutdown: bool = False
     insecure: bool = False
     cancel_again_after: float | None = None
+    admitted: Admitted = field(default_factory=lambda: Admitted(only_parameters=True))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -111,6 +116,13 @@ class ServerSettings(Settings):
 class ClientSettings(Settings):
     connect_timeout: float = 30.0
     timeout: float | None = None
+
+    @classmethod
+    def for_service(cls, service: object, options: Mapping[str, Any]) -> Self:
+        """`service` is its class or its factory. Anything else admits nothing."""
+        settings = cls.parse(options)
+        settings.admitted.add_service(service)
+        return settings
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,6 +7,7 @@ from typing import Any
 
 from ._codec import Parcel
 from ._connection import COPIED_AT_ONCE, Connection
+from ._devices import download
 from ._protocol import Window
 from ._runtime import Condition, Runtime, interruptible, protected, run_on_loop
 from ._stream import Pacer, Stream
@@ -48,6 +49,7 @@ class Outlet:
         """Send what `source` yields, and close it here. Returns whether it came to its end."""
         connection, iterator, pacer = self._connection, aiter(source), Pacer(runtime)
         send = self._send if runtime is connection.runtime else self._post
+        encode = connection.encoder.encode
         try:
             while True:
                 if not self._may_go_on():
@@ -58,7 +60,12 @@ class Outlet:
                     item = await anext(iterator)
                 except StopAsyncIteration:
                     return True
-                send(item if transform is None else transform(item))
+                if self.is_open:
+                    item = encode(item if transform is None else transform(item), self._subject)
+                    if type(item) is Parcel and item.needs_device:
+                        item.snapshot()
+                        await download(runtime, item)
+                    send(item)
                 del item
                 if pacer.is_due():
                     await runtime.checkpoint()
@@ -78,14 +85,18 @@ class Outlet:
     ) -> bool:
         """The same, for a plain generator."""
         runtime, iterator = self._connection.runtime, iter(source)
-        pacer = Pacer(runtime)
+        pacer, encode = Pacer(runtime), self._connection.encoder.encode
         try:
             while self.changed.block_until(self._may_go_on) and self.is_open:
                 try:
                     item = next(iterator)
                 except StopIteration:
                     return True
-                self._post(item if transform is None else transform(item))
+                if self.is_open:
+                    item = encode(item if transform is None else transform(item), self._subject)
+                    if type(item) is Parcel and item.needs_device:
+                        item.wait_for_device()
+                    self._post(item)
                 del item
                 if pacer.is_due():
                     # A thread that ran on would keep the GIL from the loop that sends its items.
@@ -103,8 +114,7 @@ class Outlet:
             and (not self._last_size or self._connection.session.has_room_for_item(self._last_size))
         )
 
-    def _encode(self, item: Any, most_to_copy: float) -> bytes | Parcel:
-        payload = self._connection.encoder.encode(item, self._subject)
+    def _pay_for(self, payload: bytes | Parcel, most_to_copy: float) -> bytes | Parcel:
         self._last_size = size = len(payload)
         if isinstance(payload, Parcel):
             if size <= most_to_copy:
@@ -115,15 +125,15 @@ class Outlet:
         return payload
 
     @protected
-    def _send(self, item: Any) -> None:
+    def _send(self, payload: bytes | Parcel) -> None:
         if self.is_open:
-            self._connection.session.send_item(self._id, self._encode(item, COPIED_AT_ONCE))
+            self._connection.session.send_item(self._id, self._pay_for(payload, COPIED_AT_ONCE))
             self._connection.flush_soon()
 
     @protected
-    def _post(self, item: Any) -> None:
+    def _post(self, payload: bytes | Parcel) -> None:
         if self.is_open:
-            self._posted.append(self._encode(item, math.inf))
+            self._posted.append(self._pay_for(payload, math.inf))
             if not self._is_post_due:
                 self._is_post_due = True
                 self._connection.runtime.post(self._send_posted)

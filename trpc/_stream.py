@@ -14,6 +14,8 @@ from functools import partial
 from threading import get_ident
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
+from ._codec import Decoder
+from ._devices import upload
 from ._errors import RPCTimeout
 from ._failures import timed_out
 from ._runtime import Condition, Runtime, protected, runtime_for_task
@@ -49,6 +51,8 @@ class Inlet:
 
     _decode: Callable[[Any], Any]
     _grant: Callable[[int, int], None]
+    #: The decoder, if it puts tensors on a GPU. A task must then leave that to a thread.
+    gpu_decoder: Decoder | None = None
 
     def __init__(self, runtime: Runtime, method: str, changed: Condition | None = None) -> None:
         self.runtime = runtime
@@ -117,6 +121,12 @@ class Inlet:
     def has_item(self) -> bool:
         return bool(self._payloads)
 
+    def peek(self) -> object:
+        try:
+            return self._payloads[0]
+        except IndexError:
+            return None
+
     def is_readable(self) -> bool:
         return self.has_item() or self.has_ended
 
@@ -155,8 +165,16 @@ class MergedInlet(Inlet):
 
     sources: tuple[Inlet, ...] = ()
 
+    def follow(self, source: Inlet) -> None:
+        """Its call has been sent."""
+        self.gpu_decoder = source.gpu_decoder
+        self.mark_sent()
+
     def has_item(self) -> bool:
         return not self.has_ended and any(source.has_item() for source in self.sources)
+
+    def peek(self) -> object:
+        return next((source.peek() for source in self.sources if source.has_item()), None)
 
     def take(self) -> Any:
         for source in () if self.has_ended else self.sources:
@@ -233,6 +251,8 @@ class Stream(Generic[T_co]):
             elif runtime.notice_cancellation is not None:
                 await runtime.notice_cancellation()
             while True:
+                if inlet.gpu_decoder is not None:
+                    await upload(runtime, inlet.gpu_decoder, inlet.peek())
                 had_ended = inlet.has_ended  # first: the loop may add the last item and end
                 item: T_co = inlet.take()
                 if item is not NO_ITEM:

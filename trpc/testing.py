@@ -7,9 +7,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from ._client import Client, connect
+from ._client import Client, client_block
 from ._options import ClientSettings, ServerSettings, check_names
-from ._server import serve
+from ._server import endpoints, serve
+from ._transport import Address
 from ._transport.memory import Network
 
 __all__ = ["Network", "joined"]
@@ -26,5 +27,7 @@ async def joined(
     network = network or Network()
     check_names(options, ServerSettings.names() | ClientSettings.names())
     async with serve(service, network.address, **ServerSettings.pick(options)):
-        async with connect(network.address, **ClientSettings.pick(options)) as client:
+        settings = ClientSettings.parse(ClientSettings.pick(options))
+        settings.admitted.add(endpoints(service).values())
+        async with client_block(Address.parse(network.address), settings) as client:
             yield client

@@ -1,5 +1,7 @@
 import asyncio
+import copy
 import json
+import pathlib
 import sys
 import traceback
 
@@ -77,8 +79,36 @@ async def test_an_exception_whose_constructor_takes_other_arguments_fails_its_ca
 
 async def test_a_subclass_of_a_built_in_error_is_not_rebuilt_as_its_base():
     cause = (await error_from(json.JSONDecodeError("bad", "{", 0))).cause
-    assert not isinstance(cause, ValueError)
+    assert type(cause) is not ValueError
     assert "json.decoder.JSONDecodeError" in str(cause)
+
+
+@pytest.mark.parametrize(
+    "base",
+    [Exception, RuntimeError, KeyError, FileNotFoundError, MemoryError, SyntaxError, UnicodeError],
+)
+async def test_a_stand_in_derives_from_the_nearest_built_in_base(base):
+    original = type("Own", (type("Nearer", (base,), {}),), {"__module__": "lib"})("why")
+    cause = (await error_from(original)).cause
+    relayed = (await error_from(cause)).cause
+    for stand_in in (cause, relayed, copy.copy(cause)):
+        assert isinstance(stand_in, trpc.RemoteException)
+        assert isinstance(stand_in, base)
+        assert (stand_in.type_name, str(stand_in)) == ("lib.Own", f"lib.Own: {original}")
+    assert (
+        f"trpc.RemoteException: lib.Own: {original}" in traceback.format_exception_only(cause)[-1]
+    )
+
+
+async def test_a_stand_in_never_passes_for_an_exit_or_a_group():
+    for base, arguments in [(SystemExit, [1]), (ExceptionGroup, ["many", [ValueError()]])]:
+        cause = (await error_from(type("Own", (base,), {})(*arguments), "thread")).cause
+        assert type(cause) is trpc.RemoteException
+
+
+async def test_an_error_keeps_an_everyday_value_among_its_arguments():
+    cause = (await error_from(FileNotFoundError(2, "gone", pathlib.Path("a")))).cause
+    assert cause.filename == pathlib.Path("a")
 
 
 async def test_nothing_is_imported_on_the_word_of_an_error():

@@ -74,6 +74,7 @@ def _everyday_values():
     yield from (np.dtype("f4"), np.dtype([("a", "u1", 2)]), np.float32, np.linalg.slogdet([[1]]))
     for item in (1, 1000, -1, 0.5, "a", [1000], (1000, "a"), {"a": 1000}, Point(1000), Colour.RED):
         yield [item] * 16
+    yield [{"a": 1000}, {"b": 1000}] * 32
 
 
 def _values():

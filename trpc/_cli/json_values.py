@@ -4,9 +4,11 @@ import base64
 import datetime as dt
 import json
 import math
+from collections import deque
 from typing import Any
 
 from .._codec import Unregistered
+from .._codec.coders import ITEMS, UNSET
 from .._failures import summarize
 
 _BYTES = "$bytes"
@@ -32,7 +34,7 @@ def to_json(value: Any) -> Any:
             return value
         case float():
             return value if math.isfinite(value) else json.dumps(value)
-        case list() | tuple():
+        case list() | tuple() | deque():
             return [to_json(item) for item in value]
         case dict():
             return _mapping(value)
@@ -46,8 +48,14 @@ def to_json(value: Any) -> Any:
             return value.isoformat()
         case dt.timedelta():
             return value.total_seconds()
+        case Unregistered(value=dict() as fields):
+            return _mapping(
+                {key: item for key, item in fields.items() if key not in (ITEMS, UNSET)}
+            )
         case Unregistered():
             return to_json(value.value)
+        case type():  # numpy's, as a dtype
+            return value.__name__
         case BaseException():
             return summarize(value)
     return _array(value) if hasattr(value, "tolist") else str(value)

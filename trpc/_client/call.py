@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 
 from .._codec import Parcel, Received
 from .._connection import Connection
+from .._devices import upload
 from .._limits import LARGE
 from .._protocol import ClientSession, Mode
 from .._runtime import Runtime, Waiter
@@ -42,6 +43,8 @@ class ClientCall:
     #: Its arguments, once they are encoded.
     payload: bytes | Parcel | None = None
     size = 0
+    #: Whether its payload is still being copied from a GPU, so that it must wait in the backlog.
+    needs_device = False
     #: Where its stream arguments are read: on which loop, if not the client's, and in what context.
     sources_runtime: Runtime | None = None
     sources_context: Context | None = None
@@ -105,6 +108,10 @@ class ClientCall:
         if self.waiter is not None:
             self.waiter.wake()
 
+    async def upload_result(self, runtime: Runtime) -> None:
+        if self.connection is not None:
+            await upload(runtime, self.connection.decoder, self._reply)
+
     def result(self) -> Any:
         if self._error is not None:
             try:
@@ -146,7 +153,7 @@ class Backlog:
         for queue in (self._overtaken, self._in_order):
             while queue and session.has_slot():
                 head = next(iter(queue))
-                if session.has_room(head.size):
+                if session.has_room(head.size) and not head.needs_device:
                     self.discard(head)
                     return head
                 if queue is self._overtaken or head.size <= LARGE:

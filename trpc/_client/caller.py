@@ -17,6 +17,7 @@ from typing import Any
 import anyio
 
 from .._codec import Parcel
+from .._devices import download
 from .._errors import RPCEncodeError, RPCTimeout
 from .._failures import timed_out
 from .._limits import MAX_METHOD_NAME, check_count, check_seconds
@@ -113,6 +114,7 @@ class Caller:
         self.runtime = channel.runtime
         self.middleware = tuple(channel.settings.middleware)
         self._pid = forks.pid
+        self._has_tensor_device = channel.settings.tensor_device is not None
         self._default_timeout = channel.settings.timeout
 
     @protected
@@ -173,7 +175,7 @@ class Caller:
     def snapshot(self, call: ClientCall) -> None:
         """Put the arguments beyond the reach of later changes to the caller's values."""
         payload = self._encode(call)
-        if not self.middleware:
+        if not self.middleware or (type(payload) is Parcel and payload.needs_device):
             if isinstance(payload, Parcel):
                 end = self.channel.end
                 payload.snapshot(end.link.share if end else None)
@@ -230,6 +232,8 @@ class Caller:
                 channel.submit(call)
                 await waiter.wait(timeout)
                 if call.state == "done":
+                    if self._has_tensor_device:
+                        await call.upload_result(runtime)
                     return call.result()
                 channel.cancel(call)
             raise timed_out(call.method, call.timeout or 0)
@@ -310,7 +314,7 @@ class Caller:
             context = portable_context()
             inlet.transform = lambda item: context.copy().run(transform, item)
         inlet.on_abandon = partial(self.channel.cancel, call)
-        call.on_sent = merged.mark_sent
+        call.on_sent = partial(merged.follow, inlet)
         call.deadline = min(call.deadline, self.runtime.now() + self.runtime.time_left())
         self._encode(call)
         merged.sources += (inlet,)
@@ -328,6 +332,9 @@ class Caller:
     async def _run_middleware(
         self, call: ClientCall, attempt: Callable[[ClientCall, Request], Awaitable[Any]]
     ) -> Any:
+        if type(payload := call.payload) is Parcel:  # `snapshot` could not wait for a GPU
+            await download(self.runtime, payload)
+            call.args, call.kwargs, call.metadata = self.channel.copy_arguments(call, payload)
         arguments = list(call.args), dict(call.kwargs), dict(call.metadata or {})
         request = Request("client", call.method, *arguments, call.mode == Mode.STREAM)
         call.spent_sources = []

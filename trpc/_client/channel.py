@@ -11,7 +11,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from .._errors import ProtocolError, RPCAuthError, RPCCancelled, RPCConnectionLost, RPCError
+from .._codec import Parcel
+from .._devices import download
+from .._errors import (
+    ProtocolError,
+    RPCAuthError,
+    RPCCancelled,
+    RPCConnectionLost,
+    RPCEncodeError,
+    RPCError,
+)
 from .._failures import overloaded, summarize, to_error
 from .._options import ClientSettings
 from .._protocol import Code, Failure, Mode
@@ -112,6 +121,12 @@ class Channel(Destination):
             call.parent.nested_calls.add(call)
         if self.make_error is not None:
             call.end(self.make_error(False))
+        elif type(call.payload) is Parcel and call.payload.needs_device:
+            call.needs_device = True
+            self.backlog.add(call)
+            self.nursery.start(partial(self._download, call, call.payload), "copy from a GPU")
+            if end is None:
+                self._wait_for_first_connection(call)
         elif end is not None and not self.backlog.count and end.can_send(call.size):
             end.send(call)
         else:
@@ -310,6 +325,17 @@ class Channel(Destination):
                 timeout,
             )
 
+    async def _download(self, call: ClientCall, payload: Parcel, task: Task) -> None:
+        try:
+            await download(self.runtime, payload)
+        except RPCEncodeError as error:
+            self.cancel(call, error)
+        call.needs_device = False
+        if self.end is not None:
+            self.end.admit_waiting()
+            if not call.block:
+                self._refuse_if_waiting(call)
+
     def _is_backlog_full(self) -> bool:
         limits, backlog = self.settings.limits, self.backlog
         return backlog.count > limits.max_in_flight or (
@@ -317,7 +343,7 @@ class Channel(Destination):
         )
 
     def _refuse_if_waiting(self, call: ClientCall) -> None:
-        if call.state == "unsent":
+        if call.state == "unsent" and not call.needs_device:
             limits = self.end.session.limits if self.end else self.settings.limits
             message = (
                 f"{call.method!r} was not sent: the connection to {self.address} is at "

@@ -21,7 +21,7 @@ class Destination(ABC):
         self.runtime = nursery.runtime
         self.address = address
         self.settings = settings
-        self.encoder = Encoder(settings.limits, provisional=True)
+        self.encoder = Encoder(settings.limits, (), settings.admitted, provisional=True)
         self.state: State = "connecting"
         self.changed = Condition()
         #: Its one connection, if it has that: from the handshake until it has closed.
@@ -47,7 +47,7 @@ class Destination(ABC):
 
     def copy_arguments(self, call: ClientCall, payload: bytes | Parcel) -> Arguments:
         """What `encode` made, as values again, which share nothing with the caller's."""
-        decoder = Decoder(self.settings.limits)
+        decoder = Decoder(self.settings.limits, None, self.settings.admitted)
         if isinstance(payload, bytes):
             return decoder.decode_arguments(payload, [])
         received = Received(payload.body, payload.data_view().toreadonly())

@@ -64,7 +64,7 @@ class ClientEnd(Connection[ClientSession]):
         sources: list[Any] = []
         if type(payload) is not bytes or call.window is not None:
             try:
-                self._check(call, payload)
+                payload = self._adapt(call, payload)
             except RPCEncodeError as error:
                 call.end(error)
                 return
@@ -158,14 +158,16 @@ class ClientEnd(Connection[ClientSession]):
         if (call := self._calls.get(id)) is not None:
             self._mark_sent(call)
 
-    def _check(self, call: ClientCall, payload: bytes | Parcel) -> None:
-        """It may have been encoded before this server's limits were known."""
-        self.encoder.check(payload, call.method)
+    def _adapt(self, call: ClientCall, payload: bytes | Parcel) -> bytes | Parcel:
+        """It may have been encoded before this server's limits and features were known."""
         if call.window is not None and Feature.WINDOW not in self.session.features:
             raise RPCEncodeError(
                 f"cannot send window={call.window} with {call.method!r}: the server at "
                 f"{self._channel.address} is older; upgrade it, or use max_stream_items"
             )
+        payload = self.encoder.adapt(payload, call.method)
+        call.size = len(payload)
+        return payload
 
     def _mark_sent(self, call: ClientCall) -> None:
         if call.mode == Mode.ONE_WAY:

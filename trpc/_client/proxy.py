@@ -111,12 +111,12 @@ def connect(
 ) -> AbstractAsyncContextManager[Any]:
     """A client of the server at `address`, for as long as the `async with` block lasts.
 
-    Entering never waits for the server; calls do. `service` is for type checkers: the class whose
-    `@trpc.endpoint` methods the server offers.
+    Entering never waits for the server; calls do. `service` is the class whose methods the server
+    offers. The classes that its annotations name can then be sent, and type checkers see its calls.
     """
     if not isinstance(service, type | None):
         raise TypeError("the second argument of connect is a service's class; pass a key as key=")
-    settings, parsed = ClientSettings.parse(options), Address.parse(address)
+    settings, parsed = ClientSettings.for_service(service, options), Address.parse(address)
     return client_block(parsed, settings)
 
 

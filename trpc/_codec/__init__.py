@@ -1,8 +1,9 @@
 """Values to CBOR plus raw buffers, and back."""
 
 from .cbor import load_cbor
-from .decoder import Decoder, Received
+from .decoder import Decoder, Received, pin_device
 from .encoder import Encoder
+from .exceptions import RemoteException
 from .parcel import Block, Parcel, allocate
 from .registry import register
 from .signatures import Admitted
@@ -17,8 +18,10 @@ __all__ = [
     "Encoder",
     "Parcel",
     "Received",
+    "RemoteException",
     "Unregistered",
     "allocate",
     "load_cbor",
+    "pin_device",
     "register",
 ]

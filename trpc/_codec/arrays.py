@@ -22,6 +22,8 @@ _SCALAR_TYPES = {cls.__name__: cls for cls in np.sctypeDict.values()}
 
 
 class BorrowedArray:
+    wait: Callable[[], None] | None = None
+
     def __init__(self, array: Any) -> None:
         self._bytes = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 

@@ -25,7 +25,7 @@ _NUMBERS = frozenset({int, float, bool, type(None)})
 
 with_uint16 = struct.Struct(">BH").pack
 with_float = struct.Struct(">Bd").pack
-_with_uint32 = struct.Struct(">BI").pack
+with_uint32 = struct.Struct(">BI").pack
 _with_uint64 = struct.Struct(">BQ").pack
 
 
@@ -37,7 +37,7 @@ def head(major: int, count: int) -> bytes:
     if count < 1 << 16:
         return with_uint16(major | 25, count)
     if count < 1 << 32:
-        return _with_uint32(major | 26, count)
+        return with_uint32(major | 26, count)
     return _with_uint64(major | 27, count)
 
 

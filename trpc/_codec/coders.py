@@ -208,7 +208,12 @@ def _pydantic_model(cls: Any) -> Coder:
         return values
 
     def decode(values: dict[str, Any]) -> Any:
-        fields = {name: value for name, value in values.items() if name != UNSET}
+        fields = {
+            name: value
+            for name, value in values.items()
+            # No field's name starts so, but the options of pydantic-settings' constructor do.
+            if name != UNSET and (allows_extra or not name.startswith("_"))
+        }
         given = fields["root"] if cls.__pydantic_root_model__ else fields
         model = cls.model_validate(given, by_alias=False, by_name=True)
         if type(unset := values.get(UNSET)) is list:

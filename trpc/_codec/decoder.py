@@ -8,6 +8,7 @@ the payload is read a second time, with a mark in that one's place, and the mark
 import functools
 import importlib
 import math
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ from .unregistered import Unregistered
 _NO_DATA = memoryview(b"")
 # The first byte of each of our tags, in its shortest form.
 _TAG_START = 0xD9
+_TENSOR = tags.TENSOR.to_bytes(2)
 # Ranges and empty arrays of more items than this, in all, are kept from being made into lists.
 _MOST_IMPLIED_ITEMS = 64 * KIB
 
@@ -30,11 +32,13 @@ _MOST_IMPLIED_ITEMS = 64 * KIB
 class Received:
     """A payload that has buffers. Values may keep parts of `data` if it is writable."""
 
-    __slots__ = ("body", "data")
+    __slots__ = ("body", "data", "outcome")
 
     def __init__(self, body: bytes, data: memoryview) -> None:
         self.body = body
         self.data = data
+        # The value and the error, if it was decoded ahead.
+        self.outcome: tuple[Any, Exception | None] | None = None
 
     def __len__(self) -> int:
         return len(self.body) + len(self.data)
@@ -89,6 +93,7 @@ _SELF_CONTAINED = OnlyTheseTags(
         tags.EXCEPTION: _taking(list, exceptions.rebuild),
         tags.NUMBERS: _spread(packing.unpack_numbers),
         tags.TEXTS: _spread(packing.unpack_texts),
+        tags.GROUPS: _spread(packing.unpack_groups),
         tags.NUMPY_DTYPE: _of_library("arrays", "numpy", "rebuild_dtype"),
         tags.NUMPY_RESULT: _of_library("arrays", "numpy", "rebuild_result"),
         tags.TORCH_CONSTANT: _of_library("tensors", "torch", "rebuild_constant"),
@@ -239,8 +244,15 @@ _OF_THE_PAYLOAD: dict[int, Callable[[_Reader, Any, bool], Any]] = {
 }
 
 
-class _Locator(_Reader):
-    """Reads a payload again, and runs none of the program's code. The first failure is `mark`."""
+class _InertReader(_Reader):
+    """Runs none of the program's code: every record stays an `Unregistered`."""
+
+    def _build(self, name: str, rows: Sequence[Any]) -> list[Any]:
+        return [Unregistered(name, row) for row in rows]
+
+
+class _Locator(_InertReader):
+    """Reads a payload again, with `mark` in the place of its first failure."""
 
     def __init__(self, failed: _Reader) -> None:
         self.decoder, self.body = failed.decoder, failed.body
@@ -261,7 +273,7 @@ class _Locator(_Reader):
         return decode_or_mark
 
     def _build(self, name: str, rows: Sequence[Any]) -> list[Any]:
-        records: list[Any] = [Unregistered(name, row) for row in rows]
+        records = super()._build(name, rows)
         if 0 <= self._records_left < len(rows):
             records[self._records_left] = self._take_mark()
         self._records_left -= len(rows)
@@ -294,6 +306,15 @@ def _path_to(value: Any, is_wanted: Callable[[Any], bool]) -> list[str] | None:
     return None
 
 
+def pin_device(tensor_device: Any) -> Any:
+    """Which GPU a bare "cuda" means differs from thread to thread. Name this thread's."""
+    if str(tensor_device) != "cuda":
+        return tensor_device
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    # Choosing a GPU initializes CUDA. Asking would do so too, and take seconds.
+    return f"cuda:{cuda.current_device() if cuda and cuda.is_initialized() else 0}"
+
+
 class Decoder:
     """Raises ProtocolError for what is malformed, and RPCEncodeError for what cannot be built.
 
@@ -304,6 +325,7 @@ class Decoder:
         self, limits: Limits, tensor_device: Any = None, admitted: Admitted | None = None
     ) -> None:
         self.tensor_device = tensor_device
+        self.is_for_gpu = str(tensor_device).partition(":")[0] not in ("None", "cpu", "meta")
         self.admitted = admitted or Admitted()
         self.longest_list = min(MAX_CBOR_SIZE, limits.max_message_size)
         # A level of a value takes at most four of CBOR, and a leaf has a few of its own.
@@ -322,6 +344,10 @@ class Decoder:
         reader.decoder = self
         if isinstance(payload, bytes):
             reader.body = payload
+        elif (outcome := payload.outcome) is not None:
+            if outcome[1] is not None:
+                raise outcome[1]
+            return outcome[0]
         else:
             reader.body, reader.data = payload.body, payload.data
         if streams:
@@ -347,6 +373,26 @@ class Decoder:
             if type(args) is list and type(kwargs) is dict and type(metadata) is dict:
                 return args, kwargs, metadata
         raise ProtocolError("a call's arguments are not a list and a map")
+
+    def decode_inertly(self, payload: Received, streams: Sequence[Any]) -> Any:
+        """For a payload of our own making, which is to be encoded again."""
+        reader = _InertReader()
+        reader.decoder, reader.streams = self, streams
+        reader.body, reader.data = payload.body, payload.data
+        return load_cbor(payload.body, self._max_depth, reader)
+
+    def decode_ahead(
+        self, payload: Received, streams: Sequence[Any] = (), *, in_arguments: bool = False
+    ) -> None:
+        """Do the work of `decode` now, in this thread."""
+        try:
+            payload.outcome = self.decode(payload, streams, in_arguments=in_arguments), None
+        except (ProtocolError, RPCEncodeError) as error:
+            payload.outcome = None, error
+
+    def needs_device(self, payload: Received) -> bool:
+        """Whether decoding it may wait for a GPU, and so must not run on an event loop."""
+        return self.is_for_gpu and payload.outcome is None and _TENSOR in payload.body
 
     def _locate(self, failed: _Reader) -> list[str]:
         locator = _Locator(failed)

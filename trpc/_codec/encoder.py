@@ -7,13 +7,15 @@ from .._errors import RPCEncodeError
 from .._limits import LARGE, Limits
 from . import tags
 from .cbor import ARRAY, MAP, TINY, dump_if_flat
+from .decoder import Decoder, Received
 from .parcel import Parcel
 from .signatures import Admitted
 from .tags import Unsendable
-from .writer import Rules, Writer, check_size, too_deep, too_new
+from .writer import Rules, Writer, check_size, too_deep
 
 # A call's arguments lie two containers deep, and those two do not count against max_nesting.
 _ARGUMENTS = -2
+_OWN_DECODER = Decoder(Limits(max_nesting=400))
 
 
 def _explain(error: Unsendable, subject: str, *, in_arguments: bool) -> RPCEncodeError:
@@ -38,8 +40,8 @@ class Encoder:
 
     `features` are those that the peer offered, and `admitted` the classes of its block's service.
 
-    A `provisional` encoder works before the handshake. It packs no list and refuses no type for the
-    peer's sake, and always makes parcels, which know what they need, for `check` to judge later.
+    A `provisional` encoder works before the handshake. It counts on a peer with every feature, and
+    always makes parcels, which know what they need, for `adapt` to judge later.
     """
 
     def __init__(
@@ -50,11 +52,12 @@ class Encoder:
         *,
         provisional: bool = False,
     ) -> None:
-        offered = frozenset(tag for tag, name in tags.FEATURE_OF.items() if name in features)
-        readable = frozenset(tags.FEATURE_OF) if provisional else offered
+        readable = frozenset(
+            tag for tag, name in tags.FEATURE_OF.items() if provisional or name in features
+        )
         admitted = admitted or Admitted()
         self._limits = limits
-        self._rules = Rules(limits, readable, offered & tags.PACKED, admitted)
+        self._rules = Rules(limits, readable, readable & tags.PACKED, admitted)
         self._unpacked_rules = Rules(limits, readable, frozenset(), admitted)
         self._most_bare = -1 if provisional else min(LARGE, limits.max_message_size)
 
@@ -85,7 +88,7 @@ class Encoder:
         parts = [args, kwargs, metadata] if metadata else [args, kwargs]
         try:
             writer = self._write(parts, _ARGUMENTS, stream_types, False)
-            # A call may wait for another connection, so `check` must know of any feature it uses.
+            # A call may wait for another connection, so `adapt` must know of any feature it uses.
             is_bare = not (writer.pieces or writer.streams or writer.features)
             if is_bare and len(writer.out) <= self._most_bare:
                 return bytes(writer.out)
@@ -94,21 +97,28 @@ class Encoder:
             subject = f"the arguments of {method!r}"
             raise _explain(error, subject, in_arguments=True) from error.__cause__
 
-    def check(self, payload: bytes | Parcel, method: str) -> None:
-        """Hold arguments that another encoder made to this one's limits and peer."""
+    def adapt(self, payload: bytes | Parcel, method: str) -> bytes | Parcel:
+        """Fit arguments that another encoder made to this one's limits and peer."""
+        subject = f"the arguments of {method!r}"
         try:
             if isinstance(payload, bytes):
                 check_size(len(payload), 0, self._limits)
-                return
-            check_size(len(payload.body), payload.data_size, self._limits)
+                return payload
             if payload.depth > self._limits.max_nesting:
                 raise too_deep(self._limits)
-            if unreadable := payload.features - self._rules.readable:
-                raise too_new(
-                    f"a value that needs the feature {tags.FEATURE_OF[min(unreadable)]!r}"
-                )
+            has_tags_to_lose = not payload.features <= self._rules.readable
+            is_too_large = payload.features and len(payload) > self._limits.max_message_size
+            if not has_tags_to_lose and not is_too_large:
+                check_size(len(payload.body), payload.data_size, self._limits)
+                return payload
         except Unsendable as error:
-            raise _explain(error, f"the arguments of {method!r}", in_arguments=True) from None
+            raise _explain(error, subject, in_arguments=True) from None
+        # The caller's values may have changed since, so they are read back from the payload.
+        own = Received(payload.body, payload.data_view().toreadonly())
+        parts = _OWN_DECODER.decode_inertly(own, payload.streams)
+        metadata = parts[2] if len(parts) > 2 else None
+        stream_types = tuple(map(type, payload.streams))
+        return self.encode_arguments(method, parts[0], parts[1], metadata, stream_types)
 
     def _write(
         self, value: Any, depth: int, stream_types: tuple[type, ...], lenient: bool
@@ -123,8 +133,9 @@ class Encoder:
                     writer.write(value, depth)
                 except RecursionError:
                     raise too_deep(self._limits) from None
-                # A receiver builds no more rows than it has been sent bytes.
-                if writer.packed_rows <= len(writer.out):
+                # A receiver builds no more rows than it has been sent bytes. And streams are
+                # numbered as they appear, in an order that `adapt` must not change.
+                if writer.packed_rows <= (0 if writer.streams else len(writer.out)):
                     return writer
             except Unsendable:
                 if not writer.tried_packing:

@@ -1,12 +1,12 @@
 """Exceptions as values. Only built-in and registered types are ever rebuilt."""
 
 import builtins
+import functools
 from typing import Any
-
-from cbor2 import CBORTag, dumps
 
 from .. import _errors
 from . import registry
+from .cbor import ARRAY, MAP, TAG, TEXT, head
 from .tags import EXCEPTION, type_name
 
 _BUILT_IN = {
@@ -24,14 +24,38 @@ for _name, _class in vars(_errors).items():
 
 
 class RemoteException(Exception):
-    """Stands in for an exception that cannot be rebuilt here."""
+    """Stands in for an exception that cannot be rebuilt here, and names its type.
+
+    One that has crossed the wire is also an instance of that type's nearest built-in base.
+    """
 
     def __init__(self, type_name: str, message: str) -> None:
-        super().__init__(type_name, message)
+        BaseException.__init__(self, type_name, message)  # the other base may want other arguments
         self.type_name = type_name
 
     def __str__(self) -> str:
         return f"{self.args[0]}: {self.args[1]}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _stand_in, (*self.args, _built_in_base(type(self)).__name__), vars(self)
+
+
+def _stand_in(name: str, message: str, base: object) -> RemoteException:
+    known: Any = _BUILT_IN.get(base) if type(base) is str else None
+    error = _stand_in_class(known or Exception)(name, message)
+    if isinstance(error, SyntaxError):
+        error.msg = str(error)  # which is what a traceback prints of one
+    return error
+
+
+@functools.cache
+def _stand_in_class(base: Any) -> type[RemoteException]:
+    # A stand-in must never pass for Ctrl-C or an exit, and has no members to be a group of.
+    if base is Exception or not issubclass(base, Exception) or issubclass(base, ExceptionGroup):
+        return RemoteException
+    # With its own __init__, OSError leaves the arguments alone.
+    members = {"__module__": "trpc", "__init__": RemoteException.__init__}
+    return type(RemoteException.__name__, (RemoteException, base), members)
 
 
 def text_of(error: BaseException) -> str:
@@ -42,28 +66,42 @@ def text_of(error: BaseException) -> str:
 
 
 def is_known(cls: type) -> bool:
-    return cls is RemoteException or cls in registry.by_type or _BUILT_IN.get(cls.__name__) is cls
+    return (
+        issubclass(cls, RemoteException)
+        or cls in registry.by_type
+        or _BUILT_IN.get(cls.__name__) is cls
+    )
 
 
-def _identify(cls: type) -> list[str]:
-    if cls in registry.by_type:
-        return ["registered", registry.by_type[cls].name]
-    return ["built-in", cls.__name__] if is_known(cls) else ["other", type_name(cls)]
+def _parts(cls: type, message: str, arguments: list[Any], attributes: dict[str, Any]) -> list[Any]:
+    base = _built_in_base(cls)
+    if cls is base and cls not in registry.by_type:
+        return ["built-in", cls.__name__, message, arguments, attributes]
+    entry = registry.by_type.get(cls)
+    origin, name = ("registered", entry.name) if entry else ("other", type_name(cls))
+    return [origin, name, message, arguments, attributes, base.__name__]
 
 
 def encode_outline(error: BaseException, message: str) -> bytes:
-    """An exception as its type and its message alone."""
-    return dumps(CBORTag(EXCEPTION, [*_identify(type(error)), message, [message], {}]))
+    """An exception as its type and its message alone, which no limit can refuse."""
+    origin, name, _, _, _, *base = _parts(type(error), message, [], {})
+    arguments, attributes = head(ARRAY, 1) + _text(message), head(MAP, 0)
+    parts = [*map(_text, (origin, name, message)), arguments, attributes, *map(_text, base)]
+    return head(TAG, EXCEPTION) + head(ARRAY, len(parts)) + b"".join(parts)
+
+
+def _text(text: str) -> bytes:
+    raw = text.encode()
+    return head(TEXT, len(raw)) + raw
 
 
 def take_apart(error: BaseException) -> list[Any]:
-    """[origin, name, message, arguments, attributes]"""
+    """[origin, name, message, arguments, attributes], and a class's nearest built-in base."""
     cls = type(error)
     if isinstance(error, RemoteException):
-        return ["other", *error.args, [], {}]
-    head, message = _identify(cls), text_of(error)
+        return ["other", *error.args, [], {}, _built_in_base(cls).__name__]
     if not is_known(cls):
-        return [*head, message, [], {}]
+        return _parts(cls, text_of(error), [], {})
     # An OSError keeps its file names outside `args`, and an ImportError its module's name.
     _, arguments, *state = _built_in_base(cls).__reduce__(error)
     attributes = {
@@ -72,13 +110,13 @@ def take_apart(error: BaseException) -> list[Any]:
         # From Python 3.12 these hold the object that lacked the attribute, and `args` again.
         if not (isinstance(error, AttributeError) and name in ("obj", "args"))
     }
-    return [*head, message, list(arguments), attributes]
+    return _parts(cls, text_of(error), list(arguments), attributes)
 
 
 def rebuild(parts: list[Any]) -> BaseException:
     match parts:
-        case [str(origin), str(name), str(message), list(arguments), dict(attributes), *_]:
-            pass
+        case [str(origin), str(name), str(message), list(arguments), dict(attributes), *more]:
+            base_name = more[0] if more else None
         case _:
             raise ValueError("a malformed exception")
     cls: Any = None
@@ -87,7 +125,7 @@ def rebuild(parts: list[Any]) -> BaseException:
     elif origin == "registered" and name in registry.by_name:
         cls = registry.by_name[name].cls
     if cls is None or not issubclass(cls, BaseException):
-        return RemoteException(name, message)
+        return _stand_in(name, message, base_name)
     # The class's own constructor may take other arguments than those that it kept.
     base = _built_in_base(cls)
     try:
@@ -97,7 +135,7 @@ def rebuild(parts: list[Any]) -> BaseException:
             if attribute == "__notes__" or not attribute.startswith("__"):
                 base.__setattr__(error, attribute, value)
     except (TypeError, ValueError, AttributeError, OverflowError):
-        return RemoteException(name, message)
+        return _stand_in(name, message, base.__name__)
     return error
 
 

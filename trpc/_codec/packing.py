@@ -4,6 +4,7 @@
     texts     strings, joined by NUL
     rows      lists or tuples, as their lengths and one flat list
     table     dicts with the same keys, as those keys and a list for each
+    groups    dicts with a few sets of keys, as a list for each set, and the turns that those take
 
 The lists within a form are packed in turn, so 300,000 small dicts become a few long strings. Each
 `pack_` function takes a list whose items have one exact type, and gives None if its form does not
@@ -23,6 +24,7 @@ SHORTEST = 16
 # Longer rows gain nothing from being joined: each is packed by itself.
 _LONGEST_ROW = 64
 _MOST_COLUMNS = 256
+_MOST_GROUPS = 64
 _NUMBER_CODES = ("B", "I", "q", "d")
 
 
@@ -106,7 +108,10 @@ def unpack_rows(as_tuples: Any, lengths: Any, flat: Any) -> list[Any]:
 def pack_table(rows: list[dict[Any, Any]]) -> tuple[list[str], list[list[Any]]] | None:
     keys = [*rows[0]]
     cells = len(keys) * len(rows)
-    if not 0 < len(keys) <= _MOST_COLUMNS or sum(map(len, rows)) != cells:
+    if not 0 < len(keys) <= _MOST_COLUMNS:
+        return None
+    # Rows that differ tend to do so early, which saves a look at all of them.
+    if [*map(list, rows[:SHORTEST])] != [keys] * SHORTEST or sum(map(len, rows)) != cells:
         return None
     # No dict has a key twice, so if these match, each has exactly the first one's keys, in order.
     all_keys = [*chain.from_iterable(rows)]
@@ -125,3 +130,29 @@ def unpack_table(keys: Any, *columns: Any) -> list[dict[str, Any]]:
         raise ValueError("a table's keys and columns disagree")
     rows = zip(*[expect(list, column) for column in columns], strict=True)
     return [*map(dict, map(zip, repeat(keys), rows))]
+
+
+def pack_groups(rows: list[dict[Any, Any]]) -> tuple[bytes, list[list[Any]]] | None:
+    # Groups gain nothing unless each is long enough to become a table.
+    most = min(_MOST_GROUPS, len(rows) // (2 * SHORTEST))
+    numbers: dict[tuple[Any, ...], int] = {}
+    groups: list[list[Any]] = []
+    turns = bytearray()
+    for row in rows:
+        number = numbers.setdefault(tuple(row), len(groups))
+        if number == len(groups):
+            if number == most:
+                return None
+            groups.append([])
+        groups[number].append(row)
+        turns.append(number)
+    return (bytes(turns), groups) if len(groups) > 1 else None
+
+
+def unpack_groups(turns: Any, *groups: Any) -> list[Any]:
+    sources = [iter(expect(list, group)) for group in groups]
+    # A group that runs out ends the map early.
+    rows = [*map(next, map(sources.__getitem__, expect(bytes, turns)))]
+    if not len(rows) == len(turns) == sum(map(len, groups)):
+        raise ValueError("packed groups and their turns disagree")
+    return rows

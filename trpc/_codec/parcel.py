@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
+from .._errors import RPCEncodeError
 from .._limits import KIB, LARGE, MIB
 
 # One slice takes well under a millisecond to copy, even onto fresh pages.
@@ -24,6 +25,9 @@ class Block(Protocol):
 class Borrowed(Protocol):
     """Bytes that their owner may change."""
 
+    #: Blocks until a GPU has written the bytes, if one is still to. It may raise RuntimeError.
+    wait: Callable[[], None] | None
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, span: slice, /) -> memoryview: ...
@@ -37,6 +41,8 @@ Piece = bytearray | memoryview | Borrowed
 
 
 class BorrowedBytearray:
+    wait: Callable[[], None] | None = None
+
     def __init__(self, array: bytearray) -> None:
         self._view = memoryview(array)
 
@@ -97,6 +103,7 @@ class Parcel:
         "data_size",
         "depth",
         "features",
+        "needs_device",
         "streams",
     )
 
@@ -119,6 +126,10 @@ class Parcel:
         self._pieces = [memoryview(p) if isinstance(p, bytearray) else p for p in pieces]
         self._borrowed = [piece for piece in self._pieces if not isinstance(piece, memoryview)]
         self._pieces.append(memoryview(body))
+        # Whether reading it would wait for a GPU, which an event loop must leave to a thread.
+        self.needs_device = False
+        for piece in self._borrowed:
+            self.needs_device |= piece.wait is not None
 
     def __len__(self) -> int:
         return self._size
@@ -126,17 +137,31 @@ class Parcel:
     def is_private(self) -> bool:
         return all(piece.is_private() for piece in self._borrowed)
 
+    def wait_for_device(self) -> None:
+        try:
+            for piece in self._borrowed:
+                if piece.wait is not None:
+                    piece.wait()
+        except RuntimeError as error:
+            message = f"cannot send a tensor whose copy from its device failed: {error}"
+            raise RPCEncodeError(message, error) from error
+        self.needs_device = False
+
     def data(self) -> bytes:
         return bytes(self.data_view())
 
     def data_view(self) -> memoryview:
         """The data in one piece that will not change: after a snapshot, with no further copy."""
+        if self.needs_device:
+            self.wait_for_device()
         whole = self._pieces[0]
         if not isinstance(whole, memoryview) or len(whole) < self.data_size:
             whole = memoryview(b"".join([piece[:] for piece in self._pieces]))
         return whole[: self.data_size]
 
     def slices(self, most: int) -> Iterator[memoryview]:
+        if self.needs_device:
+            self.wait_for_device()
         for piece in self._pieces:
             for start in range(0, len(piece), most):
                 yield piece[start : start + most]
@@ -154,6 +179,16 @@ class Parcel:
     def snapshot(self, share: Callable[[int], Block | None] | None = None) -> None:
         """Stop depending on the sender's memory. With `share`, this copy may be the only one."""
         if not self._borrowed:
+            return
+        if self.needs_device:
+            # What a GPU is still writing is ours alone, and need not be waited for.
+            self._pieces = [
+                piece
+                if isinstance(piece, memoryview) or piece.wait
+                else memoryview(bytes(piece[:]))
+                for piece in self._pieces
+            ]
+            self._borrowed = [piece for piece in self._borrowed if piece.wait]
             return
         if self._size > LARGE:
             self.block = share(self._size) if share else None

@@ -5,9 +5,12 @@ the program's registrations first, then here, and last among the classes that th
 registered pydantic, msgspec and attrs classes name.
 """
 
+import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
+from .._methods import offered_by
 from . import registry
 from .annotations import Search
 from .coders import Refused, validating_coder_for
@@ -24,7 +27,7 @@ class _Classes:
         self.refusals: dict[type, str] = {}
 
     def add(self, cls: type) -> None:
-        if cls in self.entries or cls in self.refusals or issubclass(cls, BaseException):
+        if cls in self.namesakes.get(cls.__qualname__, ()) or issubclass(cls, BaseException):
             return
         try:
             if (coder := validating_coder_for(cls)) is None:
@@ -60,12 +63,13 @@ class _NamedInFields(_Classes):
     _count = 0
 
     def up_to_date(self) -> "_NamedInFields":
-        for cls in (added := registry.named_in_fields[self._count :]):
+        count = len(registry.named_in_fields)
+        for cls in registry.named_in_fields[self._count : count]:
             for old in self.named(cls.__qualname__):
                 if old is not cls and registry.is_redefinition(old, cls):
                     self.namesakes[cls.__qualname__].remove(old)
             self.add(cls)
-        self._count += len(added)
+        self._count = count  # last, so that another thread never finds a class missing
         return self
 
 
@@ -73,27 +77,32 @@ _named_in_fields = _NamedInFields()
 
 
 class Admitted:
-    """With `only_parameters`, as for a server, a class that only results name is never built."""
+    """With `only_parameters`, as for a server, a class that only results name is never built.
+
+    Annotations are read when a class is first looked for, so a program with none pays nothing.
+    """
 
     def __init__(self, *, only_parameters: bool = False) -> None:
         self._only_parameters = only_parameters
+        self._endpoints: list[tuple[Callable[..., Any], type | None]] = []
+        self._endpoints_read = 0
         self._classes = _Classes()
         self._buildable: set[type] = set()
         self._unresolved: set[str] = set()
 
     def add(self, functions: Iterable[Callable[..., Any]], owner: type | None = None) -> None:
-        """Admit what these endpoints name. `owner` is the class that they are methods of."""
-        functions = list(functions)
-        search = Search(owner)
-        for function in functions:
-            search.add_parameters(function)
-        in_parameters = list(search.classes)
-        for function in functions:
-            search.add_result(function)
-        for cls in search.classes:
-            self._classes.add(cls)
-        self._buildable.update(in_parameters if self._only_parameters else search.classes)
-        self._unresolved |= search.unresolved
+        """Admit what these endpoints name. `owner` is their class, unless they are bound."""
+        self._endpoints += [(function, owner) for function in functions]
+
+    def add_service(self, service: object) -> None:
+        """Admit what a class's endpoints name. A function stands for the class that it gives."""
+        while isinstance(service, partial):
+            service = service.func
+        if callable(service) and not isinstance(service, type):
+            (search := Search()).add_result(service)
+            service = next(filter(_is_a_programs_own, search.classes), None)
+        if isinstance(service, type):
+            self.add(offered_by(service).values(), service)
 
     def find(self, cls: type) -> Registration | None:
         """How to send a class that is not registered."""
@@ -114,7 +123,7 @@ class Admitted:
 
     def find_name(self, name: str) -> Registration | None:
         """How to build what has arrived under a name that is not registered."""
-        classes = self._classes
+        classes = self._up_to_date()
         named = [cls for cls in classes.named(name) if cls in self._buildable]
         if not named:
             classes = _named_in_fields.up_to_date()
@@ -126,4 +135,29 @@ class Admitted:
         return classes.entries[named[0]]
 
     def _classes_with(self, name: str) -> _Classes:
-        return self._classes if name in self._classes.namesakes else _named_in_fields.up_to_date()
+        own = self._up_to_date()
+        return own if name in own.namesakes else _named_in_fields.up_to_date()
+
+    def _up_to_date(self) -> _Classes:
+        """Two threads may both do this work. Neither goes on before all of it has been done."""
+        if self._endpoints_read < (count := len(self._endpoints)):
+            for function, owner in self._endpoints[self._endpoints_read : count]:
+                self._read(function, owner)
+            self._endpoints_read = count
+        return self._classes
+
+    def _read(self, function: Callable[..., Any], owner: type | None) -> None:
+        bound_to = getattr(function, "__self__", None)
+        search = Search(owner or (bound_to if isinstance(bound_to, type) else type(bound_to)))
+        search.add_parameters(function)
+        in_parameters = list(search.classes)
+        search.add_result(function)
+        for cls in search.classes:
+            self._classes.add(cls)
+        self._buildable.update(in_parameters if self._only_parameters else search.classes)
+        self._unresolved |= search.unresolved
+
+
+def _is_a_programs_own(cls: type) -> bool:
+    """As opposed to the `AsyncIterator` or the context manager that a factory wraps it in."""
+    return cls.__module__.partition(".")[0] not in sys.stdlib_module_names

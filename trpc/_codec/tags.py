@@ -51,6 +51,7 @@ TORCH_CONSTANT = 57637
 TORCH_SIZE = 57638
 TORCH_DEVICE = 57639
 TORCH_RESULT = 57640
+GROUPS = 57641
 
 FEATURE_OF = {
     NUMBERS: "numbers",
@@ -72,10 +73,11 @@ FEATURE_OF = {
     TORCH_SIZE: "torch-size",
     TORCH_DEVICE: "torch-device",
     TORCH_RESULT: "torch-result",
+    GROUPS: "groups",
 }
 FEATURES = frozenset(FEATURE_OF.values())
 # These are only quicker ways to write a list, so a peer that lacks them still gets the list.
-PACKED = frozenset({NUMBERS, TEXTS, ROWS, TABLE, RECORDS})
+PACKED = frozenset({NUMBERS, TEXTS, ROWS, TABLE, RECORDS, GROUPS})
 
 # Each buffer starts at a multiple of this, within a message's data.
 ALIGNMENT = 64

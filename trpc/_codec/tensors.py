@@ -43,7 +43,8 @@ def _memory_at(address: int, size: int) -> memoryview:
 
 
 class BorrowedTensor:
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, wait: Callable[[], None] | None = None) -> None:
+        self.wait = wait
         self._storage = tensor.untyped_storage()
         self._start = int(tensor.storage_offset()) * tensor.element_size()
         self._size = tensor.nbytes
@@ -115,12 +116,21 @@ def _borrow(tensor: torch.Tensor, check_size: Callable[[int], None]) -> Borrowed
     plain = tensor.detach().resolve_conj().resolve_neg()
     plain = plain.view(_INTEGERS.get(plain.element_size(), plain.dtype))
     if plain.is_cuda:
-        # torch's host allocator keeps pinned buffers and hands them out again.
-        pinned = torch.empty(plain.shape, dtype=plain.dtype, device=_CPU, pin_memory=True)
-        plain = pinned.copy_(plain)
+        return _start_download(plain)
     borrowed = BorrowedTensor(plain.cpu().contiguous())
     borrowed[:0]
     return borrowed
+
+
+def _start_download(tensor: torch.Tensor) -> BorrowedTensor:
+    """Queue the copy on this thread's stream: after the work so far, and before any more."""
+    # torch's host allocator keeps pinned buffers and hands them out again.
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU, pin_memory=True)
+    pinned.copy_(tensor, non_blocking=True)
+    # A blocking event puts the thread that waits to sleep, where any other would spin.
+    done = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+    done.record(torch.cuda.current_stream(tensor.device))
+    return BorrowedTensor(pinned, done.synchronize)
 
 
 def rebuild(

@@ -30,6 +30,7 @@ from .cbor import (
     head,
     with_float,
     with_uint16,
+    with_uint32,
 )
 from .coders import Coder
 from .parcel import Borrowed, BorrowedBytearray, Piece
@@ -147,6 +148,8 @@ class Writer:
                         out.append(item)
                     elif 0xFF < item <= 0xFFFF:
                         out += with_uint16(UNSIGNED | 25, item)
+                    elif 0xFFFF < item <= 0xFFFF_FFFF:
+                        out += with_uint32(UNSIGNED | 26, item)
                     else:
                         self._int(item)
                 elif kind is float:
@@ -258,7 +261,8 @@ class Writer:
 
     def _start_tag(self, tag: int, parts: list[Any], value: Any) -> list[Any]:
         if tag in tags.FEATURE_OF and tag not in self.rules.readable:
-            raise too_new(f"a value of type {type_name(type(value))}")
+            problem = f"a value of type {type_name(type(value))}"
+            raise Unsendable(problem, "the peer is older and cannot read it, so upgrade its trpc")
         if tag == tags.RANGE and value[self.rules.most_cbor :]:
             problem = f"a range of more than {self.rules.most_cbor} items, which no list may have"
             raise Unsendable(problem, "send a slice, or its bounds")
@@ -327,8 +331,10 @@ class Writer:
             for part in rows:
                 self.write(part, depth)
         elif kind is dict:
-            if tags.TABLE not in packed or (table := packing.pack_table(items)) is None:
+            if tags.TABLE not in packed:
                 return False
+            if (table := packing.pack_table(items)) is None:
+                return tags.GROUPS in packed and self._pack_in_groups(items, depth)
             self._open(tags.TABLE, 1 + len(table[1]))
             for part in (table[0], *table[1]):
                 self.write(part, depth)
@@ -342,6 +348,16 @@ class Writer:
             # As in `_start_named`, a dict or list of fields is no further level.
             self.write(parts, depth - 1 if packing.kind_of_all(parts) in (dict, list) else depth)
         self.packed_rows += len(items)
+        return True
+
+    def _pack_in_groups(self, rows: list[dict[Any, Any]], depth: int) -> bool:
+        if (grouped := packing.pack_groups(rows)) is None:
+            return False
+        turns, groups = grouped
+        self._open(tags.GROUPS, 1 + len(groups))
+        self._string(BYTES, turns)
+        for group in groups:
+            self.write(group, depth - 1)
         return True
 
     def _text(self, text: str) -> None:
@@ -473,10 +489,6 @@ def _cure(value: Any) -> str:
         if isinstance(value, base):
             return f"convert it with {base.__name__}(), or admit it with trpc.register"
     return "admit it with trpc.register on both sides"
-
-
-def too_new(what: str) -> Unsendable:
-    return Unsendable(f"{what}, since the peer is older and cannot read it", "upgrade its trpc")
 
 
 def too_deep(limits: Limits) -> Unsendable:

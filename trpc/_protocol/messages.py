@@ -6,6 +6,7 @@ from typing import Any, Final, NamedTuple, get_args
 
 from cbor2 import dumps
 
+from .._codec import FEATURES as FEATURES_OF_VALUES
 from .._codec import load_cbor
 from .._errors import ProtocolError
 from .._limits import MAX_FRAME_SIZE
@@ -79,7 +80,7 @@ class Feature:
     WINDOW: Final = "window"
 
 
-FEATURES = frozenset({Feature.DRAIN, Feature.WINDOW})
+FEATURES = frozenset({Feature.DRAIN, Feature.WINDOW, *FEATURES_OF_VALUES})
 
 
 class Code:

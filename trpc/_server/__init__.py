@@ -1,7 +1,8 @@
 """The serving side: a nursery that owns every reader and handler."""
 
 from .context import CallContext, current_call
-from .endpoints import Endpoint, endpoint, endpoints
+from .endpoint_type import Endpoint
+from .endpoints import endpoint, endpoints
 from .peer import Peer
 from .server import Server, ServerStatistics, serve
 

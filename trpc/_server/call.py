@@ -21,6 +21,7 @@ import anyio
 
 from .._codec import Parcel
 from .._connection import COPIED_AT_ONCE, Connection
+from .._devices import download
 from .._errors import ProtocolError, RPCCancelled, RPCEncodeError, RPCOverloaded
 from .._failures import describe, failed_after_items, invites_retry, summarize
 from .._middleware import Request, run_chain
@@ -171,6 +172,8 @@ class ServerCall:
         try:
             try:
                 outcome = await self._produce()
+                if type(outcome) is Parcel and outcome.needs_device:
+                    outcome = await self._download(outcome)
             except BaseException as error:
                 if isinstance(error, KeyboardInterrupt) or (
                     isinstance(error, BaseExceptionGroup) and error.subgroup(KeyboardInterrupt)
@@ -199,6 +202,8 @@ class ServerCall:
         connection = self._connection
         payload, self._payload = self._payload, b""
         streams = [self._open_stream(inlet) for inlet in self.inlets] if self.inlets else ()
+        if connection.gpu_uploads is not None:
+            await connection.gpu_uploads.upload(connection.decoder, payload, streams)
         try:
             args, kwargs, self.metadata = connection.decoder.decode_arguments(payload, streams)
         except ProtocolError as error:
@@ -319,6 +324,13 @@ class ServerCall:
             result.snapshot(self._connection.link.share)
         return result
 
+    async def _download(self, result: Parcel) -> Outcome:
+        try:
+            await download(self.dispatcher.runtime, result)
+        except RPCEncodeError as error:
+            return describe(Code.ENCODE, str(error), error.cause)
+        return result
+
     @protected
     def _start(self) -> None:
         self._take("start")
@@ -344,7 +356,8 @@ class ServerCall:
         if self.reason is not None and not isinstance(error, RPCCancelled):
             logger.warning("%r raised after it was cancelled", name, exc_info=error)
         code = Code.STREAM if self.handler.is_stream else Code.RAISED
-        return describe(code, f"{name!r} raised {summarize(error)}", error)
+        features = self._connection.session.features
+        return describe(code, f"{name!r} raised {summarize(error)}", error, features)
 
     def _reason_to_stop(self) -> Failure | None:
         """One that has arisen, although the loop may not have acted on it yet."""

@@ -12,31 +12,17 @@ from collections.abc import (
     Mapping,
 )
 from types import MappingProxyType, ModuleType
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
 
 from .._limits import MAX_METHOD_NAME
+from .._methods import MARK, offered_by, offered_in
+from .endpoint_type import Endpoint
 
 if TYPE_CHECKING:
     from .._client import Call, StreamCall
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Local_co = TypeVar("Local_co", covariant=True)
-Remote_co = TypeVar("Remote_co", covariant=True)
-
-_MARK = "__trpc_endpoint__"
-
-
-class Endpoint(Protocol[P, Local_co, Remote_co]):
-    """A marked method, for type checkers: itself on an instance, a remote call on the class.
-
-    A typed client has the static type of the service's class, and so the remote signatures.
-    """
-
-    @overload
-    def __get__(self, instance: None, owner: type, /) -> Callable[P, Remote_co]: ...
-    @overload
-    def __get__(self, instance: object, owner: type | None = None, /) -> Callable[P, Local_co]: ...
 
 
 @overload
@@ -58,18 +44,8 @@ def endpoint(method: Any, /) -> Any:
     function = method.__func__ if isinstance(method, staticmethod | classmethod) else method
     if not callable(function):
         raise TypeError(f"@trpc.endpoint marks methods, not {type(method).__name__} objects")
-    setattr(function, _MARK, True)
+    setattr(function, MARK, True)
     return method
-
-
-def _function_of(attribute: Any) -> Any:
-    """The function behind a class's attribute, or None if that is no method."""
-    if isinstance(attribute, staticmethod | classmethod):
-        attribute = attribute.__func__
-    if isinstance(attribute, functools.partialmethod):
-        return attribute.func
-    binds = hasattr(type(attribute), "__get__") or inspect.isbuiltin(attribute)
-    return attribute if binds and callable(attribute) and not inspect.isclass(attribute) else None
 
 
 def endpoints(service: object, *, marked_only: bool = False) -> dict[str, Callable[..., Any]]:
@@ -82,30 +58,15 @@ def endpoints(service: object, *, marked_only: bool = False) -> dict[str, Callab
     if inspect.isclass(service):
         raise TypeError(f"serve an instance of {service.__qualname__}, not the class")
     if isinstance(service, ModuleType):
-        namespaces: list[Mapping[str, Any]] = [
-            {
-                name: value
-                for name, value in vars(service).items()
-                if getattr(value, "__module__", None) == service.__name__
-            }
-        ]
+        own = {
+            name: value
+            for name, value in vars(service).items()
+            if getattr(value, "__module__", None) == service.__name__
+        }
+        names = offered_in([own], marked_only=marked_only)
     else:
-        namespaces = [vars(cls) for cls in reversed(type(service).__mro__)]
-    functions: dict[str, Any] = {}
-    marked = set()
-    for namespace in namespaces:
-        for name, attribute in namespace.items():
-            functions[name] = function = _function_of(attribute)
-            if getattr(function, _MARK, False) is True:
-                marked.add(name)  # an override is marked as well
-    return {
-        name: method
-        for name, function in functions.items()
-        if function is not None
-        and not name.startswith("_")
-        and (name in marked or not (marked or marked_only))
-        and callable(method := getattr(service, name))
-    }
+        names = offered_by(type(service), marked_only=marked_only)
+    return {name: method for name in names if callable(method := getattr(service, name))}
 
 
 class Handler:

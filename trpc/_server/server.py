@@ -120,6 +120,7 @@ class Server:
 
     def _offer(self, handlers: Iterable[Handler]) -> None:
         offered = {handler.name: handler for handler in handlers}
+        self._settings.admitted.add(handler.function for handler in offered.values())
         self._dispatcher.handlers = self._dispatcher.handlers | offered  # the loop may be reading
 
     def _own_call(self) -> ServerCall | None:

@@ -5,7 +5,7 @@ import struct
 from contextlib import suppress
 from typing import Any
 
-from .._codec import Decoder, Encoder, Parcel, Received
+from .._codec import FEATURES, Decoder, Encoder, Parcel, Received
 from .._limits import Limits
 from .._runtime import Runtime
 
@@ -15,7 +15,7 @@ _SIZES = struct.Struct(">QQ")  # of a message's body, and of its data
 
 def pack(value: Any, subject: str) -> list[bytes]:
     """[body, data]. Apart from the rest of a message, it can be decoded after the imports."""
-    payload = Encoder(_LIMITS).encode(value, subject)
+    payload = Encoder(_LIMITS, FEATURES).encode(value, subject)
     return [payload.body, payload.data()] if isinstance(payload, Parcel) else [payload, b""]
 
 

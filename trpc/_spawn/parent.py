@@ -178,7 +178,7 @@ def spawn(
 
     If that is an async context manager, the child enters it and serves what it gives. `env` adds
     to the environment, `name` is what errors call the child, and `grace` is how long it drains
-    on SIGTERM. `service` is for type checkers, as in `connect`.
+    on SIGTERM. `service` is as in `connect`, and by default the factory's class.
 
     `options` are those of `serve` and `connect`; `middleware` and `tensor_device` are for this
     side only. `child_options` are for the child's `serve` alone. Its middleware travels by name,
@@ -227,5 +227,5 @@ def spawn(
         name or f"the child process of {factory_name}",
         dict(env or {}),
         ServerSettings.parse(server_options),
-        ClientSettings.parse(client_options),
+        ClientSettings.for_service(service or factory, client_options),
     )

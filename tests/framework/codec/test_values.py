@@ -168,13 +168,13 @@ def test_a_large_value_that_repeats_its_parts_arrives_whole():
     ids=lambda value: type(value).__name__,
 )
 def test_a_type_that_the_peer_cannot_read_is_refused_before_or_after_the_handshake(value):
-    with pytest.raises(trpc.RPCEncodeError, match=r"peer is older.* at value\['k'\]"):
+    with pytest.raises(trpc.RPCEncodeError, match=r"at value\['k'\]; the peer is older"):
         encode({"k": value}, features=())
     for early in (Encoder(Limits(), provisional=True), Encoder(Limits(), FEATURES)):
         arguments = early.encode_arguments("method", [value], {})
-        Encoder(Limits(), FEATURES).check(arguments, "method")
-        with pytest.raises(trpc.RPCEncodeError, match="peer is older"):
-            Encoder(Limits()).check(arguments, "method")
+        assert Encoder(Limits(), FEATURES).adapt(arguments, "method") is arguments
+        with pytest.raises(trpc.RPCEncodeError, match=r"at args\[0\]; the peer is older"):
+            Encoder(Limits()).adapt(arguments, "method")
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,41 @@
 `peer.py serve|call ADDRESS...` first prints where its trpc is. An address may end in `#KEY`.
 """
 
+import collections
 import contextlib
+import dataclasses
+import fractions
 import itertools
+import pathlib
 import sys
 
 import anyio
 import numpy as np
 
 import trpc
+
+
+@trpc.register(name="peer.Record")
+@dataclasses.dataclass
+class Record:
+    number: int
+
+
+# The present version has a packed form for each, which the released one cannot read.
+LISTS = [
+    *([1000] * 100, [0.5] * 100, ["text"] * 100, [(1, "a")] * 100, [Record(1000)] * 100),
+    *([{"a": 1000}] * 100, [{"a": 1000}, {"b": 1000}] * 50),
+]
+
+
+def later_values():
+    """One for each tag that only the present version has."""
+    values = [collections.OrderedDict(), collections.Counter(), collections.deque(), slice(1)]
+    values += [collections.defaultdict(list), range(3), fractions.Fraction(1), pathlib.Path("a")]
+    values += [np.dtype("f4"), np.linalg.slogdet([[1]])]
+    if torch := sys.modules.get("torch"):
+        values += [torch.int8, torch.Size(), torch.device("cpu"), torch.ones(1).topk(1)]
+    return values
 
 
 class Service:
@@ -22,6 +49,15 @@ class Service:
 
     def echo_in_thread(self, value):
         return value
+
+    async def count_later_values(self):
+        return len(later_values())
+
+    async def later_value(self, index):
+        return later_values()[index]
+
+    async def fail_with_a_later_value(self):
+        raise KeyError(range(3))
 
     async def context(self):
         call = trpc.current_call()
@@ -77,6 +113,10 @@ async def upload(values):
 
 
 async def check_values(client):
+    for _ in ("encoded before the handshake", "and after it"):
+        assert await client.echo(LISTS) == LISTS
+    async with client.double(upload(LISTS)) as doubled:
+        assert [await anext(doubled) for _ in LISTS] == [2 * each for each in LISTS]
     value = {"a": [1, 2.5, None], "b": (b"x", {3})}
     assert await client.echo(value) == await client.echo_in_thread(value=value) == value
     for size in (8, 600_000, 2 << 20, 17 << 20):
@@ -85,6 +125,18 @@ async def check_values(client):
     metadata, time_left = await client.context().remote_async(100, metadata={"user": "a"})
     assert metadata == {"user": "a"}
     assert 50 < time_left <= 100
+
+
+async def check_later_values(client):
+    """Each fails its own call, in whichever direction it would have to reach the older side."""
+    if __name__ == "__main__":
+        calls = [client.later_value(n) for n in range(await client.count_later_values())]
+    else:
+        calls = [client.echo(value) for value in later_values()]
+    for call in calls:
+        error = await error_of(call)
+        assert (type(error), "the peer is older" in str(error)) == (trpc.RPCEncodeError, True)
+    assert type((await error_of(client.fail_with_a_later_value())).cause) is KeyError
 
 
 async def check_errors(client):
@@ -133,6 +185,7 @@ async def converse(address):
         async with trpc.connect(address, key=key or None, max_stream_items=16) as client:
             for check in (check_values, check_errors, check_streams, check_cancellation):
                 await check(client)
+            await check_later_values(client)
             assert trpc.connection(client).statistics().connections_made == 1
             await check_drain(client)
 

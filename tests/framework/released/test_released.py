@@ -7,6 +7,9 @@ import sys
 import anyio
 import pytest
 
+from trpc._codec import Encoder, tags
+from trpc._limits import Limits
+
 from ...release import NoHistory, unpack_release
 from . import peer
 
@@ -34,6 +37,13 @@ def start_released(release, processes):
 def addresses(make_address):
     """Each transport that reaches another process, with a key and without."""
     return [make_address(scheme) + key for scheme in ("unix", "ipc", "tcp") for key in ("", "#key")]
+
+
+def test_the_conversation_has_every_later_tag():
+    pytest.importorskip("torch")  # which also brings its values into the tests below
+    values = [*peer.LISTS, *peer.later_values()]
+    parcel = Encoder(Limits(), provisional=True).encode(values, "the values")
+    assert parcel.features == tags.FEATURE_OF.keys()
 
 
 async def test_the_present_client_talks_to_a_released_server(backend, start_released, addresses):

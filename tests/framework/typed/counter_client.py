@@ -40,6 +40,35 @@ class Counter:
         return sum([number async for number in numbers])
 
 
+class Uploads:
+    @trpc.endpoint
+    async def as_stream(self, numbers: trpc.Stream[int], scale: int = 1) -> int:
+        numbers.close()
+        return scale
+
+    @trpc.endpoint
+    async def as_iterator(self, name: str, numbers: AsyncIterator[int]) -> AsyncIterator[str]:
+        yield name * await anext(numbers)
+
+    @trpc.endpoint
+    def in_a_thread(self, name: str, scale: int, numbers: Iterator[int]) -> int:
+        return scale * sum(numbers)
+
+
+async def upload(address: str, counter: type[Counter], numbers: AsyncIterator[int]) -> None:
+    async with trpc.connect(address, Uploads) as uploads:
+        for source in (numbers, counter.up_to(3), counter.up_to(3).remote_streaming()):
+            assert_type(await uploads.as_stream(source, scale=2), int)
+            assert_type(uploads.as_iterator("a", source), trpc.StreamCall[str])
+            assert_type(await uploads.in_a_thread("a", 2, source), int)
+        assert_type(uploads.as_iterator(name="a", numbers=numbers), trpc.StreamCall[str])
+        await uploads.as_stream(counter.words())  # wrong: the items of a stream
+        await uploads.as_stream(numbers, scale="2")  # wrong: an argument after a stream
+        await uploads.in_a_thread(1, 2, numbers)  # wrong: an argument before a stream
+        await uploads.as_stream([1, 2])  # wrong: a list is no stream
+    assert_type(Uploads().in_a_thread("a", 2, numbers=iter([1])), int)
+
+
 async def log(request: trpc.Request, proceed: Callable[[], Awaitable[Any]]) -> Any:
     return await proceed()
 
