@@ -36,12 +36,14 @@ nav:
       - how-to/serve-a-model.md
       - how-to/own-engine.md
       - how-to/scale-out.md
+      - how-to/train.md
   - Topics:
       - topics/task-tree.md
       - topics/guarantees.md
       - topics/security.md
       - topics/performance.md
       - topics/comparison.md
+      - topics/engines.md
       - topics/engine.md
       - topics/testing-trpc.md
   - Reference:

@@ -26,8 +26,8 @@ import torch
 import transformers
 
 import gpu_worker
-from gpu_worker._types import GenerationRequest, SamplingParams
-from gpu_worker.engines._torch import TorchEngine
+from gpu_worker import GenerationRequest, SamplingParams
+from gpu_worker.engines import TorchEngine
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -193,12 +193,14 @@ def first_token_seconds(engine: TorchEngine, rounds: int) -> tuple[list[float], 
     return miss, hit
 
 
-def report(workload: str, ours: str, theirs: str, ratios: list[float], target: float) -> None:
+def report(
+    workload: str, ours: str, theirs: str, ratios: list[float], target: float | None
+) -> None:
     ratio = statistics.median(ratios)
     spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else ""
-    verdict = "met" if ratio >= target else "MISSED"
+    verdict = "" if target is None else f"{target}, {'met' if ratio >= target else 'MISSED'}"
     print(
-        f"| {workload} | {ours} | {theirs} | {ratio:.2f}{spread} | {target}, {verdict} |",
+        f"| {workload} | {ours} | {theirs} | {ratio:.2f}{spread} | {verdict} |",
         flush=True,
     )
 

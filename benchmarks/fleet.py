@@ -22,6 +22,7 @@ from gpu_worker._router.balancer import Balancer
 BLOCK = 16
 PREFIX_TOKENS = 512
 PREFIXES = 8
+TARGET = 3
 # Four prefixes and their requests' own blocks: one cache cannot hold all eight, and two can.
 KV_BLOCKS = 4 * (PREFIX_TOKENS // BLOCK + 4)
 
@@ -109,10 +110,10 @@ async def run(
     return waits, sum(cached) / sum(map(len, prompts))
 
 
-async def report_prefixes(workers: dict[str, Any], routers: dict[str, Any], callers: int) -> None:
+async def report_prefixes(workers: dict[str, Any], router: Any, callers: int) -> None:
     print(f"{PREFIXES} prefixes of {PREFIX_TOKENS} tokens, 4 to a cache, {callers} caller(s)")
     medians = {}
-    for name, clients in {"round robin": workers.values(), **routers}.items():
+    for name, clients in {"round robin": workers.values(), "router": [router]}.items():
         pick = itertools.cycle(clients).__next__
         # The same order for both, and new prefixes, so that neither inherits a warm cache.
         rng, order = random.Random(f"{name} {callers}"), random.Random(0)
@@ -128,6 +129,8 @@ async def report_prefixes(workers: dict[str, Any], routers: dict[str, Any], call
             f"({medians['round robin'] / medians[name]:.1f}x), "
             f"mean {statistics.mean(waits) * 1e3:5.0f} ms; {hit_rate:.0%} of tokens cached"
         )
+    ratio = medians["round robin"] / medians["router"]
+    print(f"  target: {TARGET} times as soon, {'met' if ratio >= TARGET else 'MISSED'}")
 
 
 async def report_hot_prefix(workers: dict[str, Any], router: Any) -> None:
@@ -142,18 +145,17 @@ async def report_hot_prefix(workers: dict[str, Any], router: Any) -> None:
     await run(lambda: router, prompts[1:], 4, max_tokens=8)
     shares = [after - start for start, after in zip(before, await completed(), strict=True)]
     print(f"One hot prefix, cached on one worker, 4 callers: the workers served {shares} of 32")
+    print(f"  target: each serves a quarter or more, {'met' if min(shares) >= 8 else 'MISSED'}")
 
 
 async def report_real_workers(model: str, parts: list[str], callers: list[int]) -> None:
     async with (
         two_workers(model) as workers,
         gpu_worker.route(workers) as router,
-        gpu_worker.route(workers, cache_weight=4) as sticky,
     ):
         if "prefixes" in parts:
             for count in callers:
-                weighted = {"cache_weight=4": [sticky]} if count > 1 else {}
-                await report_prefixes(workers, {"router": [router], **weighted}, count)
+                await report_prefixes(workers, router, count)
         if "hot" in parts:
             await report_hot_prefix(workers, router)
 

@@ -1,5 +1,6 @@
 """A model engine behind trpc. Importing this registers its types, and loads no torch."""
 
+from ._engine.access import on_engine, waker
 from ._engine.protocol import Engine
 from ._kv.hashes import block_hashes
 from ._publish.blocks import BlockSink, publish_blocks
@@ -10,12 +11,14 @@ from ._types import Delta, GenerationRequest, Response, SamplingParams
 from ._types import register_wire_types as _register_wire_types
 from ._worker.launch import launch
 from ._worker.service import RpcWorker
+from .engines._generator import GeneratorEngine
 
 __all__ = [
     "BlockSink",
     "Delta",
     "Engine",
     "GenerationRequest",
+    "GeneratorEngine",
     "Load",
     "LoadSink",
     "Response",
@@ -24,10 +27,12 @@ __all__ = [
     "SamplingParams",
     "block_hashes",
     "launch",
+    "on_engine",
     "publish_blocks",
     "publish_load",
     "route",
     "serve_kv_events",
+    "waker",
 ]
 
 _register_wire_types()

@@ -1,10 +1,12 @@
-"""Two tools for tasks that anyio lacks: a condition with no lock, and a background nursery."""
+"""What tasks need beyond anyio: a condition with no lock, a background nursery, their call."""
 
 import contextlib
 from collections.abc import AsyncIterator, Callable
 
 import anyio
 import anyio.abc
+
+import trpc
 
 
 class Wakeup:
@@ -49,3 +51,11 @@ async def background() -> AsyncIterator[anyio.abc.TaskGroup]:
         return
     # Raised outside the handler, so that it keeps its own cause and context.
     raise lone
+
+
+def current_call() -> trpc.CallContext | None:
+    """`None` in an endpoint that was called as a plain method, in this process."""
+    try:
+        return trpc.current_call()
+    except RuntimeError:
+        return None

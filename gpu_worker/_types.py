@@ -1,18 +1,27 @@
-"""The values that cross the engine boundary and the wire."""
+"""The values that cross the engine's boundary and the wire."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypeAlias
 
 import trpc
 
 FinishReason = Literal["stop", "length", "cancelled"]
 RequestId = int | str
+Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
+WeightsVersion = int | str
+# Tensors by the names that the transformers model's `state_dict()` gives them.
+Weights: TypeAlias = Mapping[str, Any]
+
+
+def plain(value: Any) -> Any:
+    """Python's own number or list for one of numpy's or torch's, and any other value as it is."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
-    """How to choose tokens, and when to stop. `temperature=0` is greedy."""
+    """How to choose tokens, when to stop, and what to report. `temperature=0` is greedy."""
 
     max_tokens: int = 256
     temperature: float = 1.0
@@ -21,6 +30,22 @@ class SamplingParams:
     seed: int | None = None
     stop: Sequence[str] = ()
     ignore_eos: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    stop_token_ids: Sequence[int] = ()
+    min_tokens: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+
+    def __post_init__(self) -> None:
+        for name in SAMPLING_OPTIONS:
+            object.__setattr__(self, name, plain(getattr(self, name)))
+
+
+SAMPLING_OPTIONS = tuple(option.name for option in fields(SamplingParams))
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +53,7 @@ class GenerationRequest:
     """One sequence to generate.
 
     `resume_token_ids` is output that the caller already has. It counts as output in every way,
-    and neither it nor its text is sent again.
+    and neither it nor its text is sent again. `extra` is for engines of your own.
     """
 
     id: RequestId
@@ -36,16 +61,27 @@ class GenerationRequest:
     sampling_params: SamplingParams = field(default_factory=SamplingParams)
     cache_salt: str | None = None
     resume_token_ids: Sequence[int] = ()
+    extra: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Delta:
-    """What one step added to a request. `cached_tokens` is how much of the prompt was reused."""
+    """What one step added to a request. `cached_tokens` is how much of the prompt was reused.
+
+    `logprobs` and `top_logprobs` have an entry for each of `token_ids`. Their two counterparts
+    for the prompt come in the first delta, and start with `None`.
+    """
 
     text: str
     token_ids: list[int]
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0
+    logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
+    prompt_logprobs: list[float | None] | None = None
+    prompt_top_logprobs: list[dict[int, float] | None] | None = None
+    weights_version: WeightsVersion | None = None
+    extra: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +93,25 @@ class Response:
     error: str | None = None
 
 
+_DELTA_FIELDS = len(fields(Delta))
+_NO_OPTIONAL_FIELDS = (None,) * (_DELTA_FIELDS - 4)
+
+
+def _encode_delta(delta: Delta) -> list[Any]:
+    usual = [delta.text, delta.token_ids, delta.finish_reason, delta.cached_tokens]
+    optional = (
+        delta.logprobs,
+        delta.top_logprobs,
+        delta.prompt_logprobs,
+        delta.prompt_top_logprobs,
+        delta.weights_version,
+        delta.extra,
+    )
+    return usual if optional == _NO_OPTIONAL_FIELDS else [*usual, *optional]
+
+
 def register_wire_types() -> None:
+    """The names are qualified, to leave `Response` to programs."""
     trpc.register(GenerationRequest, name="gpu_worker.GenerationRequest")
     trpc.register(SamplingParams, name="gpu_worker.SamplingParams")
     # These two go with every token, and a list of fields costs half of what a dict of them does.
@@ -65,12 +119,12 @@ def register_wire_types() -> None:
     trpc.register(
         Delta,
         name="gpu_worker.Delta",
-        encode=lambda d: [d.text, d.token_ids, d.finish_reason, d.cached_tokens],
-        decode=lambda fields: Delta(*fields[:4]),
+        encode=_encode_delta,
+        decode=lambda values: Delta(*values[:_DELTA_FIELDS]),
     )
     trpc.register(
         Response,
         name="gpu_worker.Response",
         encode=lambda r: [r.client_id, r.delta, r.error],
-        decode=lambda fields: Response(*fields[:3]),
+        decode=lambda values: Response(*values[:3]),
     )

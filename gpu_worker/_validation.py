@@ -1,14 +1,34 @@
-"""Checks what callers send before any of it joins a batch, so that a bad request fails alone."""
+"""Checks what callers send before any of it joins a batch, so that a bad request fails alone.
+
+Each check looks at a value's size before its content, so a refusal costs a step no time.
+"""
 
 import math
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from ._types import GenerationRequest, SamplingParams
 
-# Every step searches for each stop string, so one request could slow the whole batch.
+# Every step goes through these, so one request could slow the whole batch.
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKEN_IDS = 64
+MAX_LOGIT_BIASES = 1024
+MAX_LOGPROBS = 20
+MAX_CHAT_OPTIONS_SIZE = 1 << 18
+# What a list's item or a dict's entry counts for, in characters.
+_ITEM_SIZE = 8
+
+# Parameters of transformers' `apply_chat_template` and of its renderer, as opposed to variables
+# of the template. `chat_template` would run a caller's Jinja.
+_NOT_TEMPLATE_VARIABLES = frozenset(
+    [
+        *("self", "conversation", "conversations", "messages", "chat_template", "tokenize"),
+        *("padding", "truncation", "max_length", "return_tensors", "return_dict"),
+        *("return_assistant_tokens_mask", "tokenizer_kwargs"),
+    ]
+)
+_FOR_TEMPLATES = ("tools", "documents", "add_generation_prompt", "continue_final_message")
 
 
 def check_request(request: GenerationRequest, vocab_size: int, context_length: int) -> None:
@@ -16,22 +36,26 @@ def check_request(request: GenerationRequest, vocab_size: int, context_length: i
     check_type("the request's id", request.id, int, str)
     if request.cache_salt is not None:
         check_type("cache_salt", request.cache_salt, str)
-    _check_sampling(request.sampling_params)
-    check_token_ids("the prompt", request.prompt_token_ids, vocab_size)
-    check_token_ids("resume_token_ids", request.resume_token_ids, vocab_size)
+    check_sampling(request.sampling_params, vocab_size)
+    _check_is_list("the prompt", request.prompt_token_ids)
     length = len(request.prompt_token_ids)
     if not length:
         raise ValueError("the prompt is empty: give at least one token")
-    if length >= context_length:
+    if length + min(1, request.sampling_params.max_tokens) > context_length:
         raise ValueError(
             f"the prompt is too long: it has {length} tokens, and the context length is "
             f"{context_length}, output included. Shorten it"
         )
+    check_token_ids("the prompt", request.prompt_token_ids, vocab_size)
+    _check_is_list("resume_token_ids", request.resume_token_ids)
+    # Any beyond the context are never read.
+    check_token_ids("resume_token_ids", request.resume_token_ids[:context_length], vocab_size)
 
 
 def check_token_ids(name: str, token_ids: Sequence[int], vocab_size: int) -> None:
-    if isinstance(token_ids, str | bytes | bytearray) or not isinstance(token_ids, Sequence):
-        raise TypeError(f"{name} must be a list of token ids, not {type(token_ids).__name__}")
+    _check_is_list(name, token_ids)
+    if set(map(type, token_ids)) == {int} and min(token_ids) >= 0 and max(token_ids) < vocab_size:
+        return
     for index, token_id in enumerate(token_ids):
         if type(token_id) is not int:
             check_type(f"the token id at index {index} of {name}", token_id, int)
@@ -42,10 +66,62 @@ def check_token_ids(name: str, token_ids: Sequence[int], vocab_size: int) -> Non
             )
 
 
+def check_sampling(params: SamplingParams, vocab_size: int) -> None:
+    check_type("sampling_params", params, SamplingParams)
+    for name, count in [("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)]:
+        if count is not None:
+            _check_range(name, count, 0, MAX_LOGPROBS, int)
+    check_type("max_tokens", params.max_tokens, int)
+    if params.max_tokens or params.prompt_logprobs is None:
+        check_count("max_tokens", params.max_tokens)
+    _check_range("min_tokens", params.min_tokens, 0, params.max_tokens, int)
+    _check_choosing(params)
+    _check_penalties(params, vocab_size)
+    _check_stopping(params, vocab_size)
+
+
+def check_chat_options(options: Mapping[str, object], parameters: Collection[str] = ()) -> None:
+    """`parameters` are those of the installed `apply_chat_template`, which may have gained some."""
+    check_type("chat_options", options, Mapping)
+    if size_of(options, MAX_CHAT_OPTIONS_SIZE) > MAX_CHAT_OPTIONS_SIZE:
+        raise ValueError(
+            f"chat_options is too large: it may hold {MAX_CHAT_OPTIONS_SIZE} characters"
+        )
+    for name, value in options.items():
+        check_type("each key of chat_options", name, str)
+        if name in _NOT_TEMPLATE_VARIABLES or (name in parameters and name not in _FOR_TEMPLATES):
+            raise ValueError(
+                f"chat_options cannot set {name!r}: give only the template's variables"
+            )
+        if name in ("add_generation_prompt", "continue_final_message"):
+            check_type(name, value, bool)
+
+
+def size_of(value: object, limit: int) -> int:
+    """About how many characters `value` takes as JSON. Counting stops once it is past `limit`."""
+    size, pending = 0, [value]
+    while pending and size <= limit:
+        item = pending.pop()
+        if isinstance(item, str | bytes):
+            size += len(item)
+        elif isinstance(item, Mapping | list | tuple | set):
+            size += _ITEM_SIZE * len(item)
+            if size <= limit:
+                pending += [*item, *item.values()] if isinstance(item, Mapping) else item
+    return size
+
+
 def check_count(name: str, value: int) -> None:
     check_type(name, value, int)
     if value < 1:
         raise ValueError(f"{name} must be at least 1, not {_show(value)}")
+
+
+def check_counts(**counts: int | None) -> None:
+    """Check those of an engine's options that were given."""
+    for name, count in counts.items():
+        if count is not None:
+            check_count(name, count)
 
 
 def check_type(name: str, value: object, *types: type) -> None:
@@ -54,9 +130,7 @@ def check_type(name: str, value: object, *types: type) -> None:
         raise TypeError(f"{name} must be {expected}, not {type(value).__name__} {_show(value)}")
 
 
-def _check_sampling(params: SamplingParams) -> None:
-    check_type("sampling_params", params, SamplingParams)
-    check_count("max_tokens", params.max_tokens)
+def _check_choosing(params: SamplingParams) -> None:
     check_type("temperature", params.temperature, float, int)
     if not 0 <= params.temperature < math.inf:
         raise ValueError(
@@ -68,19 +142,54 @@ def _check_sampling(params: SamplingParams) -> None:
     check_type("top_p", params.top_p, float, int)
     if not 0 < params.top_p <= 1:
         raise ValueError(f"top_p must be above 0 and at most 1, not {_show(params.top_p)}")
+    _check_range("min_p", params.min_p, 0, 1, float, int)
     if params.seed is not None:
         check_type("seed", params.seed, int)
+
+
+def _check_penalties(params: SamplingParams, vocab_size: int) -> None:
+    # Further out, the logits would overflow.
+    _check_range("repetition_penalty", params.repetition_penalty, 1e-6, 1e6, float, int)
+    _check_range("presence_penalty", params.presence_penalty, -2, 2, float, int)
+    _check_range("frequency_penalty", params.frequency_penalty, -2, 2, float, int)
+    if params.logit_bias is not None:
+        check_type("logit_bias", params.logit_bias, Mapping)
+        _check_length("logit_bias", len(params.logit_bias), "tokens", MAX_LOGIT_BIASES)
+        check_token_ids("logit_bias", list(params.logit_bias), vocab_size)
+        for bias in params.logit_bias.values():
+            _check_range("each value of logit_bias", bias, -math.inf, math.inf, float, int)
+
+
+def _check_stopping(params: SamplingParams, vocab_size: int) -> None:
     check_type("ignore_eos", params.ignore_eos, bool)
+    _check_is_list("stop_token_ids", params.stop_token_ids)
+    _check_length("stop_token_ids", len(params.stop_token_ids), "ids", MAX_STOP_TOKEN_IDS)
+    check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
     check_type("stop", params.stop, list, tuple, str)
     stops = [params.stop] if isinstance(params.stop, str) else params.stop
-    if len(stops) > MAX_STOP_STRINGS:
-        raise ValueError(f"stop has {len(stops)} strings: give at most {MAX_STOP_STRINGS}")
+    _check_length("stop", len(stops), "strings", MAX_STOP_STRINGS)
     for stop in stops:
         check_type("each stop string", stop, str)
         if not 0 < len(stop) <= MAX_STOP_LENGTH:
             raise ValueError(
                 f"a stop string must have 1 to {MAX_STOP_LENGTH} characters, not {len(stop)}"
             )
+
+
+def _check_is_list(name: str, token_ids: object) -> None:
+    if isinstance(token_ids, str | bytes | bytearray) or not isinstance(token_ids, Sequence):
+        raise TypeError(f"{name} must be a list of token ids, not {type(token_ids).__name__}")
+
+
+def _check_length(name: str, length: int, items: str, limit: int) -> None:
+    if length > limit:
+        raise ValueError(f"{name} has {length} {items}: give at most {limit}")
+
+
+def _check_range(name: str, value: float, lowest: float, highest: float, *types: type) -> None:
+    check_type(name, value, *types)
+    if not lowest <= value <= highest:
+        raise ValueError(f"{name} must be from {lowest} to {_show(highest)}, not {_show(value)}")
 
 
 def _show(value: object) -> str:

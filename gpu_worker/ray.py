@@ -40,7 +40,7 @@ async def launch(
     workers: int,
     gpus_per_worker: float | None = None,
     key: bytes | None = None,
-    cache_weight: int = 1,
+    cache_weight: int | None = None,
     actor_options: Mapping[str, Any] | None = None,
     placement_timeout: float = 300.0,
     **options: Any,
@@ -66,7 +66,14 @@ async def launch(
     place = partial(ray.remote(_Host).options(**placement).remote, model, key, options)
     actors: list[Any] = []
     try:
-        async with route(cache_weight=cache_weight, key=key) as router, background() as keepers:
+        async with (
+            route(
+                cache_weight=cache_weight,
+                key=key,
+                allow_updates=options.get("allow_updates") is True,
+            ) as router,
+            background() as keepers,
+        ):
             for _ in range(workers):
                 actors.append(await anyio.to_thread.run_sync(place))
             await _wait_placed(actors, placement, placement_timeout)

@@ -11,11 +11,11 @@ class NoHistory(Exception):
     """This copy of the project cannot give the release."""
 
 
-def unpack_release(folder):
-    """Put the release's package in `folder`. First on PYTHONPATH, it hides the present one."""
+def unpack_release(folder, *more):
+    """Put the release's trpc, and `more`, in `folder`. First on PYTHONPATH, they hide ours."""
     try:
         archive = subprocess.run(
-            ["git", "archive", RELEASE, "trpc"], cwd=ROOT, capture_output=True, check=True
+            ["git", "archive", RELEASE, "trpc", *more], cwd=ROOT, capture_output=True, check=True
         )
     except (OSError, subprocess.CalledProcessError) as error:
         raise NoHistory(f"git's history does not reach commit {RELEASE} here: {error}") from None

@@ -16,7 +16,7 @@ import pytest
 
 LISTINGS = Path(__file__).parent / "public_api"
 FRAMEWORK = ["trpc", "trpc.testing", "trpc.otel", "trpc.nvtx", "trpc.prometheus"]
-WORKER = ["gpu_worker", "gpu_worker.engines", "gpu_worker.ray"]
+WORKER = ["gpu_worker", "gpu_worker.engines", "gpu_worker.ray", "gpu_worker.testing"]
 PROTOCOL_METHODS = {
     *("__init__", "__call__", "__getitem__", "__await__"),
     *("__iter__", "__next__", "__enter__", "__exit__"),
@@ -53,7 +53,8 @@ def signature_text(function):
     signature = inspect.signature(function)
     parameters = []
     for parameter in signature.parameters.values():
-        if typing.get_origin(parameter.annotation) is typing.Unpack:
+        is_unpacked = typing.get_origin(parameter.annotation) is typing.Unpack
+        if is_unpacked and parameter.kind is parameter.VAR_KEYWORD:
             options = typing.get_args(parameter.annotation)[0].__annotations__
             parameters += [
                 inspect.Parameter(

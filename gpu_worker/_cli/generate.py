@@ -67,7 +67,7 @@ def _open_worker(args: argparse.Namespace) -> AbstractAsyncContextManager[Any]:
     if args.connect:
         return trpc.connect(args.connect, key=trpc.read_key(args.key_file))
     model = options.chosen_model(args)
-    say(f"Loading {args.engine or model}")
+    say(f"Loading {args.engine if options.has_own_engine(args) else model}")
     return launch(model, ranks=args.ranks or 1, engine_options=options.engine_options(args))
 
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .._engine.source import DEFAULT_MODEL
+from .._engine.source import DEFAULT_MODEL, ENGINES
 from .._worker.serving import DEFAULT_GRACE
 
 _FOR_THE_ENGINE = ("device", "dtype", "max_batch", "kv_blocks", "block_size", "context_length")
@@ -42,10 +42,22 @@ def add_grace_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_updates_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--allow-updates",
+        action="store_true",
+        help="let callers replace the weights and reset the prefix cache",
+    )
+
+
 def add_engine_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the engine")
     add = group.add_argument
-    add("--engine", metavar="MODULE:FACTORY", help="your own engine, in place of the torch one")
+    add(
+        "--engine",
+        metavar="NAME",
+        help=f"{', '.join(ENGINES)}, or MODULE:FACTORY for your own (default: torch)",
+    )
     add(
         "--engine-option",
         type=_keyword,
@@ -67,13 +79,19 @@ def engine_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords that the user gave for the engine. Its own defaults decide the rest."""
     given = {name: getattr(args, name) for name in _FOR_THE_ENGINE}
     options = {name: value for name, value in given.items() if value is not None}
-    if args.engine is not None and args.model is not None:
+    if args.engine in ENGINES:
+        options["engine"] = args.engine
+    elif args.engine is not None and args.model is not None:
         options["model"] = args.model
     return options | dict(args.engine_option)
 
 
+def has_own_engine(args: argparse.Namespace) -> bool:
+    return args.engine is not None and args.engine not in ENGINES
+
+
 def chosen_model(args: argparse.Namespace) -> str | Callable[..., object]:
-    if args.engine is None:
+    if not has_own_engine(args):
         model: str = DEFAULT_MODEL if args.model is None else args.model
         return model
     # An installed command, unlike `python -m`, does not look in the working directory.

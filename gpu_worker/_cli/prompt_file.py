@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .._types import SamplingParams
+from .._options import BASIC_OPTIONS
 
-_OPTIONS = {field.name for field in dataclasses.fields(SamplingParams)} | {"cache_salt"}
+_OPTIONS = BASIC_OPTIONS - {"resume_token_ids"}
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 # UTF-32 comes first, because its little-endian mark starts with that of UTF-16.
 _MARKS = {

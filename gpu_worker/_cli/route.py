@@ -26,9 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--cache-weight",
         type=options.positive_int,
-        default=1,
         metavar="N",
-        help="raise it to keep requests with their cached prefix on busier workers (default: 1)",
+        help="a cached block outweighs N blocks of a worker's other work "
+        "(default: 8, and 1 for a prefix too hot for the workers that have it)",
     )
     add(
         "--connect-timeout",
@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_key_option(parser)
     add("--insecure", action="store_true", help="serve beyond loopback without a key")
     options.add_grace_option(parser)
+    options.add_updates_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -59,9 +60,14 @@ class _Remarks(logging.Handler):
 
 async def _route(args: argparse.Namespace, key: bytes | None) -> None:
     async with route(
-        args.worker, cache_weight=args.cache_weight, key=key, connect_timeout=args.connect_timeout
+        args.worker,
+        cache_weight=args.cache_weight,
+        allow_updates=args.allow_updates,
+        key=key,
+        connect_timeout=args.connect_timeout,
     ) as router:
         async with trpc.serve(router, args.bind, key=key, insecure=args.insecure) as server:
+            router._attach(server)
             await serve_until_sigterm(
                 server,
                 grace=args.grace,

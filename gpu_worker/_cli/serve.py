@@ -36,6 +36,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="a longer step fails the health check (default: 60)",
     )
+    add(
+        "--fatal-timeout",
+        type=options.seconds,
+        metavar="SECONDS",
+        help="a longer step ends the worker (default: 600, and none for your own engine)",
+    )
+    options.add_updates_option(parser)
     options.add_engine_options(parser)
     add = parser.add_argument_group("for routers and dashboards; these take no key").add_argument
     add("--kv-events", metavar="ADDRESS", help="publish cache events here, in vLLM's format")
@@ -44,17 +51,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.model is None and args.engine is None:
-        args.usage_error("give a MODEL, or --engine")
+    if args.model is None and not options.has_own_engine(args):
+        args.usage_error("give a MODEL, or --engine MODULE:FACTORY")
     _check_feeds(args)
     key = trpc.read_key(args.key_file)
-    name = args.engine or args.model
-    limits = {"max_queued": args.max_queued, "step_timeout": args.step_timeout}
+    name = args.engine if options.has_own_engine(args) else args.model
+    settings = {
+        "max_queued": args.max_queued,
+        "step_timeout": args.step_timeout,
+        "fatal_timeout": args.fatal_timeout,
+        "allow_updates": args.allow_updates or None,
+    }
     worker = RpcWorker(
         options.chosen_model(args),
         ranks=ranks_of_this_process(args.ranks),
         engine_options=options.engine_options(args),
-        **{limit: value for limit, value in limits.items() if value is not None},
+        **{name: value for name, value in settings.items() if value is not None},
     )
     say(f"Loading {name}")
     run_rank(

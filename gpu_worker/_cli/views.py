@@ -34,11 +34,11 @@ class WorkerView:
         rate = max(tokens - self._tokens, 0) / max(now - self._since, 1e-3)
         self._tokens, self._since = tokens, now
         return {
-            "running": stats.get("numActiveRequests", 0),
+            "running": stats.get("numActiveRequests", 0) + stats.get("numActiveCalls", 0),
             "slots": stats.get("maxNumActiveRequests", 0),
             "queued": stats.get("numQueuedRequests", 0),
             "paused": stats.get("inflightBatchingStats", {}).get("numPausedRequests", 0),
-            "done": stats.get("numCompletedRequests", 0),
+            "done": stats.get("numCompletedRequests", 0) + stats.get("numCompletedCalls", 0),
             "rate": rate,
             "step": stats.get("iterLatencyMS", 0),
             "used": cache.get("usedNumBlocks", 0),

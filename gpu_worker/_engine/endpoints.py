@@ -1,4 +1,11 @@
-"""Turns an engine's own `@trpc.endpoint` methods into handlers that run them on its thread."""
+"""Turns an engine's own `@trpc.endpoint` methods into the worker's handlers.
+
+| the method | runs |
+|---|---|
+| `def`, with or without `yield` | on the engine's thread, between steps |
+| `async def`, with or without `yield` | on the event loop, and reaches that thread by `on_engine` |
+| `@trpc.batched` | there too, once for each batch |
+"""
 
 import contextvars
 import functools
@@ -10,11 +17,14 @@ from typing import Any
 
 import trpc
 
+from .access import reaching
 from .thread import EngineThread, Job
 
 logger = logging.getLogger("gpu_worker")
 
-Admission = Callable[[], AbstractContextManager[None]]
+Handler = Callable[..., Any]
+# Admits and counts a call of the endpoint that it is given the name of.
+Admission = Callable[[str], AbstractContextManager[None]]
 
 # The worker's endpoints of these names already ask the engine.
 _FORWARDED = ("tokenize", "info")
@@ -23,51 +33,105 @@ _EXHAUSTED = object()
 
 def engine_endpoints(
     engine: object, thread: EngineThread, admit: Admission, taken: Collection[str]
-) -> dict[str, Callable[..., Any]]:
-    handlers: dict[str, Callable[..., Any]] = {}
+) -> dict[str, Handler]:
+    handlers: dict[str, Handler] = {}
     for name, method in trpc.endpoints(engine, marked_only=True).items():
         if name in _FORWARDED:
             continue
         where = f"{type(engine).__qualname__}.{name}"
         if name in taken:
             raise ValueError(f"the worker has its own endpoint {name!r}: rename {where}")
-        if inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method):
-            raise TypeError(f"{where} runs on the engine's thread: make it `def`, not `async def`")
-        wrap = _stream_handler if inspect.isgeneratorfunction(method) else _call_handler
-        handlers[name] = functools.wraps(method)(wrap(method, thread, admit))
+        endpoint = _Endpoint(where, method, thread, functools.partial(admit, name))
+        handlers[name] = functools.wraps(method)(endpoint.handler())
     return handlers
 
 
-def _call_handler(
-    method: Callable[..., Any], thread: EngineThread, admit: Admission
-) -> Callable[..., Any]:
-    async def call(*args: Any, **kwargs: Any) -> Any:
-        context = contextvars.copy_context()  # Carries trpc.current_call() along.
-        with admit():
-            return await thread.call(lambda _: context.run(method, *args, **kwargs))
+class _Endpoint:
+    def __init__(
+        self,
+        where: str,
+        method: Handler,
+        thread: EngineThread,
+        admit: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._where = where
+        self._method = method
+        self._thread = thread
+        self._admit = admit
+        self._has_warned = False
 
-    return call
+    def handler(self) -> Handler:
+        method = self._method
+        if isinstance(method, trpc.Batched):
+            return self._async_call(method.with_runner(self._run))
+        if inspect.isasyncgenfunction(method):
+            return self._async_stream()
+        if inspect.iscoroutinefunction(method):
+            return self._async_call(method)
+        return self._plain_stream() if inspect.isgeneratorfunction(method) else self._plain_call()
 
+    async def _run(self, function: Callable[[], Any]) -> Any:
+        return await self._thread.call(lambda _: function())
 
-def _stream_handler(
-    method: Callable[..., Any], thread: EngineThread, admit: Admission
-) -> Callable[..., Any]:
-    def log_failed_close(_: None, error: BaseException | None) -> None:
-        if error is not None:
-            logger.error("closing the stream %s failed", method.__name__, exc_info=error)
+    def _async_call(self, method: Handler) -> Handler:
+        async def call(*args: Any, **kwargs: Any) -> Any:
+            with self._admit(), reaching(self._run):
+                return await method(*args, **kwargs)
 
-    async def stream(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        context = contextvars.copy_context()
-        with admit():
-            generator = method(*args, **kwargs)
+        return call
 
-            def advance(_: object) -> Any:
-                return context.run(next, generator, _EXHAUSTED)
+    def _async_stream(self) -> Handler:
+        async def stream(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+            with self._admit():
+                generator = self._method(*args, **kwargs)
+                try:
+                    while True:
+                        # Not around the `yield`, where it would leak into the reader's context.
+                        with reaching(self._run):
+                            item = await anext(generator, _EXHAUSTED)
+                        if item is _EXHAUSTED:
+                            return
+                        yield item
+                finally:
+                    with reaching(self._run):
+                        await generator.aclose()
 
-            try:
-                while (item := await thread.call(advance)) is not _EXHAUSTED:
-                    yield item
-            finally:
-                thread.post(Job(lambda _: context.run(generator.close), log_failed_close))
+        return stream
 
-    return stream
+    def _plain_call(self) -> Handler:
+        async def call(*args: Any, **kwargs: Any) -> Any:
+            self._warn_of_streams(*args, *kwargs.values())
+            context = contextvars.copy_context()  # Carries trpc.current_call() along.
+            with self._admit():
+                return await self._run(lambda: context.run(self._method, *args, **kwargs))
+
+        return call
+
+    def _plain_stream(self) -> Handler:
+        def log_failed_close(_: None, error: BaseException | None) -> None:
+            if error is not None:
+                logger.error("closing the stream %s failed", self._where, exc_info=error)
+
+        async def stream(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+            self._warn_of_streams(*args, *kwargs.values())
+            context = contextvars.copy_context()
+            with self._admit():
+                generator = self._method(*args, **kwargs)
+                advance = functools.partial(context.run, next, generator, _EXHAUSTED)
+                try:
+                    while (item := await self._run(advance)) is not _EXHAUSTED:
+                        yield item
+                finally:
+                    close = Job(lambda _: context.run(generator.close), log_failed_close)
+                    self._thread.post(close)
+
+        return stream
+
+    def _warn_of_streams(self, *arguments: object) -> None:
+        if not self._has_warned and any(isinstance(each, trpc.Stream) for each in arguments):
+            self._has_warned = True
+            logger.warning(
+                "%s was given a stream, and the whole engine waits whenever its sender pauses: "
+                "make it `async def`, and reach the engine with `await gpu_worker.on_engine(...)`",
+                self._where,
+            )

@@ -9,8 +9,13 @@ from .._types import Delta, GenerationRequest, RequestId
 class Engine(Protocol):
     """Plain methods, which the worker calls on one thread of their own.
 
-    The worker uses those that an engine has, and also `tokenize(prompt)` and `info()`. Further
-    methods marked `@trpc.endpoint` become endpoints, and run between steps.
+    To generate, an engine needs `add_request` and `step`. The worker uses the others if they are
+    there, and also `tokenize(prompt)` and `info()`. Further methods marked `@trpc.endpoint` become
+    endpoints, and run between steps.
+
+    `supported_features`, a set of names, says which options of `generate` the engine honours, and
+    whether it has `reset_prefix_cache()` and `update_weights(weights)`. The latter needs
+    `weight_shapes()` too, and may have `prepare_weights(weights)`.
     """
 
     def add_request(self, request: GenerationRequest) -> None:

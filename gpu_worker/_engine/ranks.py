@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any, Literal
@@ -15,6 +16,7 @@ import anyio
 
 import trpc
 
+from .access import waking
 from .source import EngineSource
 from .thread import threadsafe_scheduler
 
@@ -186,9 +188,16 @@ class TorchrunRanks(Ranks):
 
 def ranks_for(source: EngineSource, ranks: int | Literal["torchrun"]) -> Ranks:
     if ranks == "torchrun":
+        if source.builtin == "vllm":
+            raise ValueError(
+                "vLLM starts its own ranks: give it a number of them, without torchrun"
+            )
         return TorchrunRanks(source)
     if type(ranks) is not int or ranks < 1:
         raise ValueError(f"ranks must be a whole number from 1 up, not {ranks!r}")
+    if source.builtin == "vllm" and ranks > 1:
+        # vLLM starts and owns these itself.
+        return Ranks(replace(source, options={"tensor_parallel_size": ranks, **source.options}))
     return Ranks(source) if ranks == 1 else SpawnedRanks(source, ranks)
 
 
@@ -235,7 +244,8 @@ def _meet(source: EngineSource, rank: int, size: int, local_rank: int, store: An
 
 
 def _follow(source: EngineSource) -> None:
-    with source.open() as engine:
+    # No other rank is ever asked for `has_work`, so there is nothing to wake.
+    with waking(lambda: None), source.open() as engine:
         if not hasattr(engine, "follow"):
             raise TypeError(f"{source.name} has no follow() method, so it runs on one rank only")
         engine.follow()

@@ -1,14 +1,19 @@
 """From a model's name, or a factory, to an engine."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from .. import engines
+
 Model: TypeAlias = str | os.PathLike[str] | Callable[..., object]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The values of the option `engine`, and the classes that they stand for.
+ENGINES = {"torch": "TorchEngine", "vllm": "VllmEngine", "transformers": "TransformersEngine"}
 
 
 def checked_model(model: Model) -> str | Callable[..., object]:
@@ -23,10 +28,28 @@ def checked_model(model: Model) -> str | Callable[..., object]:
     return model
 
 
+def has_parameter(model: Model, name: str) -> bool:
+    """Whether `model` is a factory with a parameter of that name."""
+    try:
+        return callable(model) and name in inspect.signature(model).parameters
+    except ValueError:  # A class written in C may not tell its signature.
+        return False
+
+
 @dataclass(frozen=True)
 class EngineSource:
+    """With a model's name, `options["engine"]` chooses among our engines."""
+
     model: str | Callable[..., object]
     options: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        if self.builtin is not None and self.builtin not in ENGINES:
+            raise ValueError(f"unknown engine {self.builtin!r}: use one of {', '.join(ENGINES)}")
+
+    @property
+    def builtin(self) -> str | None:
+        return self.options.get("engine") or "torch" if isinstance(self.model, str) else None
 
     @property
     def name(self) -> str:
@@ -47,9 +70,10 @@ class EngineSource:
         if not isinstance(self.model, str):
             return self.model(**self.options)
         try:
-            from ..engines._torch import TorchEngine
+            factory = getattr(engines, ENGINES[str(self.builtin)])
         except ModuleNotFoundError as error:
+            extra = "vllm" if self.builtin == "vllm" else "worker"
             raise ModuleNotFoundError(
-                f"serving {self.model} needs {error.name}: install trpc's extra `worker`"
+                f"serving {self.model} needs {error.name}: install trpc's extra `{extra}`"
             ) from error
-        return TorchEngine(self.model, **self.options)
+        return factory(self.model, **{k: v for k, v in self.options.items() if k != "engine"})

@@ -1,7 +1,13 @@
-"""The one thread that touches the engine, and the hand-over between it and the event loop."""
+"""The one thread that touches the engine, and the hand-over between it and the event loop.
+
+The loop posts jobs: to admit a request, to abort one, to call an endpoint. The thread alternates
+between a round of jobs and a step, and sleeps when it has neither. Each round and each step ends
+with a report, which the loop receives in order. Nothing else is shared.
+"""
 
 import asyncio
 import logging
+import math
 import threading
 import time
 from collections import OrderedDict
@@ -16,27 +22,32 @@ import anyio
 import anyio.lowlevel
 
 from .._types import Delta, RequestId
+from .access import waking
+from .loaded import LoadedEngine
 
 logger = logging.getLogger("gpu_worker")
 
 # How far the engine may run ahead of an event loop that is busy.
 _MAX_REPORTS_IN_FLIGHT = 16
+# A round of jobs ends after this many seconds, so that a flood of them cannot starve the steps.
+_LONGEST_ROUND = 0.05
 
 
 @dataclass(eq=False, slots=True)
 class Job:
     """`run(engine)` is called between steps; then `on_done(result, error)`, on the event loop."""
 
-    run: Callable[[Any], Any]
+    run: Callable[[LoadedEngine], Any]
     on_done: Callable[[Any, BaseException | None], None] | None = None
     changes_state: bool = True
+    fatal: bool = False  # Whether its error is the end of the engine.
 
 
 @dataclass(slots=True)
 class Report:
     """Everything that one step, or one round of jobs, brought about."""
 
-    news: Mapping[RequestId, Delta | Exception] = field(default_factory=dict)
+    news: Mapping[RequestId, Delta | Exception] | None = None  # A step's.
     stats: dict[str, Any] | None = None
     events: list[dict[str, Any]] = field(default_factory=list)
     outcomes: list[tuple[Job, Any, Exception | None]] = field(default_factory=list)
@@ -64,15 +75,19 @@ class EngineThread:
     All callbacks run on the event loop. `on_failure` means that the engine is beyond use.
     """
 
+    name = "gpu_worker engine"
+
     def __init__(
         self,
         open_engine: Callable[[], AbstractContextManager[Any]],
+        ranks: int,
         *,
-        on_loaded: Callable[[Any], None],
+        on_loaded: Callable[[LoadedEngine], None],
         on_report: Callable[[Report], None],
         on_failure: Callable[[BaseException], None],
     ) -> None:
         self._open_engine = open_engine
+        self._ranks = ranks
         self._on_loaded = on_loaded
         self._on_report = on_report
         self._on_failure = on_failure
@@ -80,13 +95,14 @@ class EngineThread:
         # Bounded by its callers: each job stands for a live request or call, or for the end of one.
         self._jobs: OrderedDict[Job, None] = OrderedDict()
         self._stopped_by: BaseException | None = None
+        self._woken = False
         self._work_arrived = threading.Condition()
         self._report_slots = threading.Semaphore(_MAX_REPORTS_IN_FLIGHT)
         self._busy_since: float | None = None
         self._calls: set[Job] = set()
         self._ended = anyio.Event()
         # A daemon, because neither a load nor a hung step can be interrupted.
-        self._thread = threading.Thread(target=self._main, name="gpu_worker engine", daemon=True)
+        self._thread = threading.Thread(target=self._main, name=self.name, daemon=True)
 
     @property
     def busy_for(self) -> float:
@@ -98,9 +114,15 @@ class EngineThread:
         self._thread.start()
 
     def post(self, job: Job) -> None:
-        """Queue a job, from any thread. If it has no `on_done`, its error is fatal."""
+        """Queue a job, from any thread."""
         with self._work_arrived:
             self._jobs[job] = None
+            self._work_arrived.notify()
+
+    def wake(self) -> None:
+        """From any thread: have `has_work` asked again."""
+        with self._work_arrived:
+            self._woken = True
             self._work_arrived.notify()
 
     def withdraw(self, job: Job) -> bool:
@@ -108,7 +130,9 @@ class EngineThread:
         with self._work_arrived:
             return self._jobs.pop(job, True) is None
 
-    async def call(self, run: Callable[[Any], Any], *, changes_state: bool = True) -> Any:
+    async def call(
+        self, run: Callable[[LoadedEngine], Any], *, changes_state: bool = True, fatal: bool = False
+    ) -> Any:
         """The result of `run(engine)` or, if that is a `Future`, of the future."""
         if self._stopped_by is not None:
             raise self._stopped_by
@@ -116,20 +140,25 @@ class EngineThread:
         outcome: list[Any] = []
         futures: list[Future[Any]] = []
 
-        def run_and_keep_future(engine: Any) -> Any:
+        def run_and_keep_future(engine: LoadedEngine) -> Any:
             result = run(engine)
             if isinstance(result, Future):
                 futures.append(result)
+                engine.owe(result)
                 collect = Job(lambda _: result.result(), on_done, changes_state=False)
                 result.add_done_callback(lambda _: self.post(collect))
             return result
+
+        def cancel_futures(_: LoadedEngine) -> None:
+            for future in futures:
+                future.cancel()
 
         def on_done(result: Any, error: BaseException | None) -> None:
             if not done.is_set() and not isinstance(result, Future):
                 outcome[:] = result, error
                 done.set()
 
-        job = Job(run_and_keep_future, on_done, changes_state)
+        job = Job(run_and_keep_future, on_done, changes_state, fatal)
         self._calls.add(job)
         self.post(job)
         try:
@@ -138,7 +167,7 @@ class EngineThread:
             self._calls.discard(job)
             if not done.is_set() and not self.withdraw(job):
                 # On the engine's thread, so that a future never changes under a step.
-                self.post(Job(lambda _: [future.cancel() for future in futures], None, False))
+                self.post(Job(cancel_futures, changes_state=False, fatal=True))
         result, error = outcome
         if error is not None:
             raise error
@@ -160,8 +189,9 @@ class EngineThread:
 
     def _main(self) -> None:
         try:
-            with self._open_engine() as engine:
+            with waking(self.wake), self._open_engine() as opened:
                 try:
+                    engine = LoadedEngine(opened, self._ranks)
                     self._hand_over(_with_state(engine, Report()))
                     self._schedule(partial(self._guarded, self._on_loaded, engine))
                     self._drive(engine)
@@ -174,29 +204,31 @@ class EngineThread:
             self._schedule(partial(self._on_failure, error))
         self._schedule(self._ended.set)
 
-    def _drive(self, engine: Any) -> None:
-        has_work = getattr(engine, "has_work", lambda: False)
+    def _drive(self, engine: LoadedEngine) -> None:
         while True:
-            idle = not has_work()
+            self._busy_since = time.monotonic()
+            idle = not engine.has_work()
             with self._work_arrived:
-                while idle and not self._jobs and self._stopped_by is None:
+                while idle and not (self._jobs or self._woken) and self._stopped_by is None:
                     self._busy_since = None
                     self._work_arrived.wait()
-                # Only the jobs that are here now, so that a flood of them cannot starve the steps.
+                self._woken = False
                 waiting, stopping = len(self._jobs), self._stopped_by is not None
             if waiting:
-                self._hand_over(self._run_jobs(engine, waiting))
+                # At the end, all of them: a generator's `finally` may be among them.
+                seconds = math.inf if stopping else _LONGEST_ROUND
+                self._hand_over(self._run_jobs(engine, waiting, seconds))
             if stopping:
                 return
             self._busy_since = time.monotonic()
-            if has_work() if waiting else not idle:
-                self._hand_over(_with_state(engine, Report(news=engine.step() or {})))
+            if engine.has_work() if waiting else not idle:
+                self._hand_over(_with_state(engine, Report(news=engine.step())))
 
-    def _run_jobs(self, engine: Any, count: int) -> Report:
-        report, changed = Report(), False
+    def _run_jobs(self, engine: LoadedEngine, count: int, seconds: float) -> Report:
+        report, changed, end = Report(), False, time.monotonic() + seconds
         for _ in range(count):
             with self._work_arrived:
-                if not self._jobs:
+                if not self._jobs or time.monotonic() > end:
                     break
                 job, _ = self._jobs.popitem(last=False)
             changed |= job.changes_state
@@ -204,7 +236,7 @@ class EngineThread:
             try:
                 report.outcomes.append((job, job.run(engine), None))
             except Exception as error:
-                if job.on_done is None:
+                if job.fatal:
                     raise
                 report.outcomes.append((job, None, error))
         return _with_state(engine, report) if changed else report
@@ -228,9 +260,7 @@ class EngineThread:
             self._on_failure(error)
 
 
-def _with_state(engine: Any, report: Report) -> Report:
-    if hasattr(engine, "stats"):
-        report.stats = dict(engine.stats())
-    if hasattr(engine, "take_kv_cache_events"):
-        report.events = engine.take_kv_cache_events()
+def _with_state(engine: LoadedEngine, report: Report) -> Report:
+    report.stats = engine.stats()
+    report.events = engine.take_kv_cache_events()
     return report

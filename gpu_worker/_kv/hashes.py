@@ -21,16 +21,17 @@ def block_hashes(
     """The hash of each full block of `token_ids`."""
     if block_size < 1:
         raise ValueError(f"block_size must be at least 1, not {block_size}")
-    return _chain(_root(cache_salt), _pack(token_ids), block_size * _TOKEN_BYTES)
+    return _chain(root_hash(cache_salt), _pack(token_ids), block_size * _TOKEN_BYTES)
 
 
 def block_hash(parent: int | None, token_ids: Sequence[int], cache_salt: str | None = None) -> int:
     """The hash of the one block that follows `parent`, which is `None` for the first block."""
     packed = _pack(token_ids)
-    return _chain(_root(cache_salt) if parent is None else parent, packed, len(packed))[0]
+    return _chain(root_hash(cache_salt) if parent is None else parent, packed, len(packed))[0]
 
 
-def _root(cache_salt: str | None) -> int:
+def root_hash(cache_salt: str | None) -> int:
+    """What the first block of a prompt takes for its parent's hash."""
     if cache_salt is None:
         return 0
     salt = cache_salt.encode(errors="surrogatepass")

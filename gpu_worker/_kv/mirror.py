@@ -1,6 +1,6 @@
 """The set of blocks that an engine has cached, rebuilt from its events alone."""
 
-from collections import defaultdict
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -14,8 +14,20 @@ class _Block(NamedTuple):
     lora_id: int | None
 
 
+class Chain(NamedTuple):
+    """Blocks of which each is the parent of the next."""
+
+    parent_hash: int | None
+    lora_id: int | None
+    blocks: dict[int, tuple[int, ...]]  # Each one's tokens, by its hash.
+
+
 class CacheMirror:
-    """Events in, a snapshot out. Iteration gives the hashes of the cached blocks."""
+    """Events in, a snapshot out. Iteration gives the hashes of the cached blocks.
+
+    A snapshot is of the moment at which it is asked for. It is computed only as it is read, since
+    that of a large cache takes seconds.
+    """
 
     def __init__(self) -> None:
         self._created: dict[str, Any] = {"type": "created", "num_blocks_per_cache_level": []}
@@ -46,35 +58,55 @@ class CacheMirror:
                 for block_hash in data["block_hashes"]:
                     self._blocks.pop(block_hash, None)
 
-    def snapshot(self) -> list[dict[str, Any]]:
-        """Events that take an empty mirror to this one's state, parents before children."""
-        records = [self._created]
-        last_hash, tokens_in_event = None, 0
-        for block_hash, block in self._parents_first():
-            tokens_in_event += len(block.token_ids)
-            if (
-                last_hash is None
-                or block.parent_hash != last_hash
-                or block.lora_id != records[-1].get("lora_id")
-                or tokens_in_event > _TOKENS_PER_EVENT
-            ):
-                records.append({"type": "stored", "parent_hash": block.parent_hash, "blocks": []})
-                if block.lora_id is not None:
-                    records[-1]["lora_id"] = block.lora_id
-                tokens_in_event = len(block.token_ids)
-            tokens = [{"token_id": token_id} for token_id in block.token_ids]
-            records[-1]["blocks"].append({"block_hash": block_hash, "tokens": tokens})
-            last_hash = block_hash
-        return [{"event_id": number, "data": data} for number, data in enumerate(records)]
+    def chains(self) -> Iterator[Chain]:
+        """Every block, parents before children."""
+        return _chains(self._blocks.copy())
 
-    def _parents_first(self) -> Iterator[tuple[int, _Block]]:
-        # The order of arrival will not do: a parent can be evicted and stored again.
-        children: defaultdict[int | None, list[int]] = defaultdict(list)
-        for block_hash, block in self._blocks.items():
-            parent = block.parent_hash if block.parent_hash in self._blocks else None
-            children[parent].append(block_hash)
-        pending = children[None][::-1]
-        while pending:
-            block_hash = pending.pop()
-            yield block_hash, self._blocks[block_hash]
-            pending.extend(children.get(block_hash, ()))
+    def snapshot(self) -> Iterator[dict[str, Any]]:
+        """Events that take an empty mirror to this one's state."""
+        return _events(self._created, self.chains())
+
+
+def _events(created: dict[str, Any], chains: Iterator[Chain]) -> Iterator[dict[str, Any]]:
+    yield {"event_id": 0, "data": created}
+    # One dict for each distinct token. A million new ones would set off a full garbage collection,
+    # which holds the GIL for some 0.3 s in a process that has loaded torch.
+    token = functools.cache(lambda token_id: {"token_id": token_id})
+    for number, chain in enumerate(chains, 1):
+        blocks = [
+            {"block_hash": block_hash, "tokens": list(map(token, token_ids))}
+            for block_hash, token_ids in chain.blocks.items()
+        ]
+        data = {"type": "stored", "parent_hash": chain.parent_hash, "blocks": blocks}
+        if chain.lora_id is not None:
+            data["lora_id"] = chain.lora_id
+        yield {"event_id": number, "data": data}
+
+
+def _chains(blocks: dict[int, _Block]) -> Iterator[Chain]:
+    chain, last_hash, tokens = None, None, 0
+    for block_hash, block in _parents_first(blocks):
+        tokens += len(block.token_ids)
+        if (
+            chain is None
+            or (block.parent_hash, block.lora_id) != (last_hash, chain.lora_id)
+            or tokens > _TOKENS_PER_EVENT
+        ):
+            if chain is not None:
+                yield chain
+            chain, tokens = Chain(block.parent_hash, block.lora_id, {}), len(block.token_ids)
+        chain.blocks[block_hash] = block.token_ids
+        last_hash = block_hash
+    if chain is not None:
+        yield chain
+
+
+def _parents_first(remaining: dict[int, _Block]) -> Iterator[tuple[int, _Block]]:
+    # The order of arrival alone will not do: a parent can be evicted and stored again.
+    for first in list(remaining):
+        ancestry = []
+        block_hash: int | None = first
+        while block_hash is not None and (block := remaining.pop(block_hash, None)):
+            ancestry.append((block_hash, block))
+            block_hash = block.parent_hash
+        yield from reversed(ancestry)

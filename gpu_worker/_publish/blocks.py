@@ -1,8 +1,10 @@
 """The publisher of blocks: an engine's cache events, cut down to the full blocks."""
 
 from collections.abc import Awaitable
+from inspect import isawaitable
 from typing import Protocol
 
+from .._kv.windows import LargestWindow
 from .records import Record, Source, for_each_record
 
 Sent = Awaitable[object] | None
@@ -37,7 +39,14 @@ async def publish_blocks(events: Source, sink: BlockSink, *, block_size: int) ->
     """
     if block_size < 1:
         raise ValueError(f"block_size must be at least 1, not {block_size}")
-    await for_each_record(events, _Publisher(sink, block_size).publish)
+    publisher, largest_window = _Publisher(sink, block_size), LargestWindow()
+
+    async def publish(record: Record) -> None:
+        for event in largest_window(record):
+            if isawaitable(sent := publisher.publish(event)):
+                await sent
+
+    await for_each_record(events, publish)
 
 
 class _Publisher:

@@ -1,6 +1,7 @@
 """A sink of blocks that speaks vLLM's KV-event format, which NVIDIA Dynamo and llm-d read."""
 
 import contextlib
+import itertools
 import logging
 import os
 import time
@@ -12,18 +13,23 @@ import anyio
 import anyio.lowlevel
 import zmq
 
-from .._kv.mirror import CacheMirror
-from .._tasks import background
+from .._kv.mirror import CacheMirror, Chain
+from .._tasks import Wakeup, background
 from .listening import host_and_port, listen_file, listen_tcp, split_host_and_port
 
 logger = logging.getLogger("gpu_worker")
 
 _TOPIC = b""
 _MEDIUM = "GPU"
+_CLEARED = ["AllBlocksCleared"]
 _END_OF_REPLAY = [b"", b"", b"\xff" * 8, b""]
 _HEARTBEAT_SECONDS = 1.0
 _REPLAY_BATCHES = 1024
 _REPLAY_BYTES = 16 << 20
+# A snapshot is packed in pieces of this many blocks, with a pause after each. Python that runs
+# without a pause starves the engine's thread of the GIL.
+_BLOCKS_PER_PIECE = 256
+_PAUSE_SECONDS = 0.005
 # Past this many unsent messages to one peer libzmq drops the next. It learns late of those that
 # have left, so the mark is well above a whole replay: one that loses its end hangs the asker.
 _UNSENT_PER_PEER = 4 * _REPLAY_BATCHES
@@ -43,7 +49,9 @@ async def serve_kv_events(address: str, replay: str | None = None) -> AsyncItera
         sink = KvEventSink(events, address, replay)
         async with background() as tasks:
             tasks.start_soon(sink._beat)
-            if replays is not None:
+            if replays is None:
+                tasks.start_soon(sink._broadcast_snapshots)
+            else:
                 tasks.start_soon(sink._answer_replays, replays)
             yield sink
 
@@ -61,9 +69,13 @@ class KvEventSink:
         self.address = address
         self.replay_address = replay_address
         self._socket = socket
-        self._pack = msgpack.Packer().pack
+        self._packer = msgpack.Packer()
         self._mirror = CacheMirror()
         self._snapshot: bytes | None = None
+        # While a snapshot is being packed, the events that have come since it was taken.
+        self._since_snapshot: list[bytes] | None = None
+        self._has_newcomer = False
+        self._newcomer_arrived = Wakeup()
         self._recent: deque[bytes] = deque()
         self._recent_bytes = 0
         # Subscribers ignore numbers that they have passed, so these rise across restarts too.
@@ -96,19 +108,31 @@ class KvEventSink:
         self._publish({"type": "created", "num_blocks_per_cache_level": []})
 
     def _publish(self, data: dict[str, Any]) -> None:
-        payload = self._payload([data])
+        event = self._packer.pack(_as_vllm(data))
         self._mirror.apply({"event_id": 0, "data": data})
         self._snapshot = None
-        self._send(payload)
+        if self._since_snapshot is not None:
+            self._since_snapshot.append(event)
+        self._send(self._payload([event]))
         self._greet()
 
-    def _payload(self, events: list[dict[str, Any]]) -> bytes:
-        payload: bytes = self._pack([time.time(), [_as_vllm(data) for data in events], 0])
-        return payload
+    def _payload(self, events: list[bytes]) -> bytes:
+        """`[time, events, 0]`, from events that are packed already."""
+        pack, header = self._packer.pack, self._packer.pack_array_header
+        return b"".join([header(3), pack(time.time()), header(len(events)), *events, pack(0)])
 
-    def _whole_cache(self) -> bytes:
+    async def _whole_cache(self) -> bytes:
+        """One batch that rebuilds the cache as it is when this returns. One task calls it."""
         if self._snapshot is None:
-            self._snapshot = self._payload([event["data"] for event in self._mirror.snapshot()])
+            events, blocks = [self._packer.pack(_CLEARED)], 0
+            self._since_snapshot = []
+            for chain in self._mirror.chains():
+                events.append(self._packer.pack(_stored(chain)))
+                if (blocks := blocks + len(chain.blocks)) >= _BLOCKS_PER_PIECE:
+                    blocks = 0
+                    await anyio.sleep(_PAUSE_SECONDS)
+            self._snapshot = self._payload(events + self._since_snapshot)
+            self._since_snapshot = None
         return self._snapshot
 
     def _send(self, payload: bytes) -> None:
@@ -123,8 +147,20 @@ class KvEventSink:
         """Bring new subscribers up to date. Call it after a send, which can swallow their edge."""
         while notices := [self._socket.recv() for _ in _while_readable(self._socket)]:
             if any(notice.startswith(b"\x01") for notice in notices):
-                # Any batch makes a subscriber ask for replay. With none to ask, send it all.
-                self._send(self._payload([]) if self.replay_address else self._whole_cache())
+                if self.replay_address:
+                    self._send(self._payload([]))  # Any batch makes a subscriber ask for replay.
+                else:
+                    self._has_newcomer = True
+                    self._newcomer_arrived.notify()
+
+    async def _broadcast_snapshots(self) -> None:
+        """With no replay to ask for, a new subscriber is sent the whole cache."""
+        while True:
+            await self._newcomer_arrived.wait_for(lambda: self._has_newcomer)
+            snapshot = await self._whole_cache()
+            self._has_newcomer = False
+            self._send(snapshot)
+            self._greet()
 
     async def _beat(self) -> None:
         """A subscriber notices that it lost a batch only when the next one comes."""
@@ -140,7 +176,7 @@ class KvEventSink:
             for _ in _while_readable(socket):
                 peer, *request = socket.recv_multipart()
                 if len(request) == 2 and request[0] == b"" and len(request[1]) == 8:
-                    for number, payload in self._since(int.from_bytes(request[1])):
+                    for number, payload in await self._since(int.from_bytes(request[1])):
                         frames = [peer, b"", _TOPIC, number.to_bytes(8), payload]
                         socket.send_multipart(frames, copy=False)
                     socket.send_multipart([peer, *_END_OF_REPLAY])
@@ -153,28 +189,31 @@ class KvEventSink:
                 await anyio.lowlevel.checkpoint()
             await anyio.wait_readable(socket.fileno())
 
-    def _since(self, first: int) -> list[tuple[int, bytes]]:
+    async def _since(self, first: int) -> list[tuple[int, bytes]]:
         oldest = self._sequence + 1 - len(self._recent)
         if first < oldest:
-            return [(self._sequence, self._whole_cache())]
+            snapshot = await self._whole_cache()
+            return [(self._sequence, snapshot)]
         return list(enumerate(self._recent, oldest))[first - oldest :]
 
 
 def _as_vllm(data: dict[str, Any]) -> list[Any]:
     if data["type"] == "created":
-        return ["AllBlocksCleared"]
+        return _CLEARED
     if data["type"] == "removed":
         return ["BlockRemoved", data["block_hashes"], _MEDIUM]
-    blocks = data["blocks"]
-    return [
-        "BlockStored",
-        [block["block_hash"] for block in blocks],
-        data["parent_hash"],
-        [token["token_id"] for block in blocks for token in block["tokens"]],
-        len(blocks[0]["tokens"]),
-        data.get("lora_id"),
-        _MEDIUM,
-    ]
+    blocks = {
+        block["block_hash"]: tuple(token["token_id"] for token in block["tokens"])
+        for block in data["blocks"]
+    }
+    return _stored(Chain(data["parent_hash"], data.get("lora_id"), blocks))
+
+
+def _stored(chain: Chain) -> list[Any]:
+    token_ids = list(itertools.chain(*chain.blocks.values()))
+    size = len(token_ids) // len(chain.blocks)
+    hashes = list(chain.blocks)
+    return ["BlockStored", hashes, chain.parent_hash, token_ids, size, chain.lora_id, _MEDIUM]
 
 
 def _while_readable(socket: zmq.Socket[bytes]) -> Iterator[None]:

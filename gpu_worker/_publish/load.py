@@ -27,7 +27,7 @@ class Load:
         batching = stats.get("inflightBatchingStats") or {}
         used, total = cache.get("usedNumBlocks", 0), cache.get("maxNumBlocks", 0)
         return cls(
-            request_active_slots=stats.get("numActiveRequests", 0),
+            request_active_slots=stats.get("numActiveRequests", 0) + stats.get("numActiveCalls", 0),
             request_total_slots=stats.get("maxNumActiveRequests", 0),
             kv_active_blocks=used,
             kv_total_blocks=total,

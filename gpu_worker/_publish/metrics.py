@@ -32,6 +32,7 @@ class Metrics:
 
     def __init__(self, model_name: str) -> None:
         self.registry = CollectorRegistry()
+        self._model_name = model_name
         self._preemptions_counted = 0
 
         def figure(kind: Any, name: str, meaning: str, **options: Any) -> Any:
@@ -43,7 +44,7 @@ class Metrics:
         def seconds(name: str, meaning: str) -> Any:
             return figure(Histogram, f"{name}_seconds", meaning, buckets=_SECONDS)
 
-        self._running = figure(Gauge, "num_requests_running", "Requests in the batch.")
+        self._running = figure(Gauge, "num_requests_running", "Requests in the batch, and calls.")
         self._waiting = figure(Gauge, "num_requests_waiting", "Requests queued or paused.")
         self._usage = figure(Gauge, "kv_cache_usage_perc", "Share of blocks in use, from 0 to 1.")
         self._prompt = figure(Counter, "prompt_tokens", "Prompt tokens of requests that began.")
@@ -56,6 +57,16 @@ class Metrics:
         self._first_token = seconds("time_to_first_token", "From arrival to the first token.")
         self._between_tokens = seconds("inter_token_latency", "From one token to the next.")
         self._whole_request = seconds("e2e_request_latency", "From arrival to the last token.")
+        self._calls = Histogram(
+            "gpu_worker:call_duration_seconds",
+            "Calls of the engine's own endpoints, from arrival to their end.",
+            ["model_name", "method"],
+            registry=self.registry,
+            buckets=_SECONDS,
+        )
+
+    def observe_call(self, method: str, seconds: float) -> None:
+        self._calls.labels(self._model_name, method).observe(seconds)
 
     def observe(self, progress: Progress) -> None:
         self._generated.inc(progress.new_tokens)
@@ -79,6 +90,14 @@ class Metrics:
             self._preemptions_counted += new
 
 
+class _Handler(MetricsHandler):
+    def do_GET(self) -> None:
+        try:
+            super().do_GET()
+        except ValueError:  # It would end the worker.
+            self.send_error(400, "The request's target or headers cannot be read")
+
+
 @contextlib.asynccontextmanager
 async def serve_metrics(registry: CollectorRegistry, address: str) -> AsyncIterator[str]:
     """Answer scrapes on `HOST:PORT`, and yield that with the real port.
@@ -86,7 +105,7 @@ async def serve_metrics(registry: CollectorRegistry, address: str) -> AsyncItera
     prometheus-client speaks the HTTP. Its own server is a detached thread that polls, so the
     sockets and threads are ours.
     """
-    handler = MetricsHandler.factory(registry)
+    handler = _Handler.factory(registry)
     slots = anyio.Semaphore(_SCRAPES_AT_ONCE)
 
     def answer(connection: socket.socket, peer: object) -> None:

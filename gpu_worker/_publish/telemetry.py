@@ -42,7 +42,7 @@ async def telemetry(
             from .metrics import Metrics, serve_metrics
 
             figures = Metrics(info["model"])
-            worker._observe(figures.observe)
+            worker._observe(figures.observe, figures.observe_call)
             place = await stack.enter_async_context(serve_metrics(figures.registry, metrics))
             stats = worker.fetch_stats_loop_async()
             followers.append(partial(for_each_record, stats, figures.update))

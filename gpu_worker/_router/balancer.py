@@ -2,29 +2,45 @@
 
 import bisect
 import itertools
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Iterable, Sequence
 
 from .._publish.load import Load
 from .index import BlockIndex
 
+# By default. Moving a prefix costs its prefill and then that of the prefix which it evicts, while
+# a block of a running request costs only a little attention in each step.
+_CACHE_WEIGHT = 8
+# A prefix is hot when its share of the recent requests is this many times its holders' share of
+# the workers, and it has had enough requests for that to mean something.
+_HOT_SHARE = 1.25
+_HOT_REQUESTS = 3
+_RECENT_REQUESTS_PER_WORKER = 8
+
 
 class Balancer:
     """Picks the worker at which a prompt costs least, in blocks.
 
-    cost = this prompt's blocks - cache_weight * those cached there + the worker's burden
+    cost = this prompt's blocks - weight * those cached there + the worker's burden
     burden = prefill in progress + blocks of running requests
+
+    The weight is `cache_weight`. Without one it is high, so that prefixes stay where they are and
+    the caches add up. But it is 1 for a hot prefix, which one running request then drives to an
+    idle worker. Callers that merely overlap for a moment make no prefix hot.
 
     As in `BlockIndex`, a set of workers is an int. A choice visits sets, never each worker.
     """
 
-    def __init__(self, cache_weight: int = 1) -> None:
+    def __init__(self, cache_weight: int | None = None) -> None:
         self.index = BlockIndex()
         self._cache_weight = cache_weight
         self._accounts: dict[int, Account] = {}
         self._available = 0
         self._by_burden: dict[int, int] = {}
         self._next_turn = 0
+        # For each recent request, the last of its blocks that any worker had.
+        self._recent: deque[int | None] = deque()
+        self._recent_counts: Counter[int | None] = Counter()
 
     def open_account(self, block_size: int) -> "Account":
         """Start the books of a worker. It is chosen once it is `available`."""
@@ -47,7 +63,8 @@ class Balancer:
         if not eligible:
             return None
         matches = self.index.matches(hashes, eligible)
-        number = self._take_turns(self._cheapest(matches))
+        weight = self._cache_weight or (1 if self._is_hot(hashes, matches) else _CACHE_WEIGHT)
+        number = self._take_turns(self._cheapest(matches, weight))
         return Booking(self._accounts[number], hashes, length, _overlap(matches, 1 << number))
 
     def enlist(self, number: int, burden: int) -> None:
@@ -59,9 +76,23 @@ class Balancer:
         if rest := self._by_burden.pop(burden) ^ 1 << number:
             self._by_burden[burden] = rest
 
-    def _cheapest(self, matches: list[int]) -> int:
+    def _is_hot(self, hashes: Sequence[int], matches: list[int]) -> bool:
+        """Count this request, and tell whether its prefix needs more workers than have it."""
+        prefix = hashes[len(matches) - 2] if len(matches) > 1 else None
+        workers, counts = matches[0].bit_count(), self._recent_counts
+        self._recent.append(prefix)
+        counts[prefix] += 1
+        while len(self._recent) > _RECENT_REQUESTS_PER_WORKER * workers:
+            oldest = self._recent.popleft()
+            counts[oldest] -= 1
+            if not counts[oldest]:
+                del counts[oldest]
+        fair = len(self._recent) * matches[-1].bit_count() / workers
+        return counts[prefix] >= _HOT_REQUESTS and counts[prefix] > _HOT_SHARE * fair
+
+    def _cheapest(self, matches: list[int], weight: int) -> int:
         # The prompt's length is the same everywhere, so its overlap counts as a discount.
-        cheapest, lowest, weight = 0, 0, self._cache_weight
+        cheapest, lowest = 0, 0
         for burden in sorted(self._by_burden):
             needed = -((lowest - burden) // weight) if cheapest else 0
             if needed >= len(matches):

@@ -1,9 +1,15 @@
-"""The router's link to one worker: connect, follow its load and blocks, and reconnect."""
+"""The router's link to one worker: connect, follow its load and blocks, probe it, and reconnect.
+
+    joining -> ready <-> stale -> draining -> down -> ready ...
+
+Ending the connection is how a link takes its worker out: the calls on it fail, and move on.
+"""
 
 import dataclasses
 import logging
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Literal, Protocol
 
 import anyio
@@ -14,15 +20,22 @@ from .._publish.blocks import publish_blocks
 from .._publish.load import Load
 from .._publish.records import Record
 from .._tasks import background
+from .._types import WeightsVersion
 from .balancer import Account
+from .capabilities import Capabilities, read_capabilities
 
 logger = logging.getLogger("gpu_worker")
 
-State = Literal["joining", "ready", "draining", "down"]
+State = Literal["joining", "ready", "stale", "draining", "down"]
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
-# Each step sends stats. A worker that has our requests and sends none is asked for its health.
-_SILENCE_SECONDS = 5.0
+# A worker that has our calls is asked for its health this often, and has so long to answer. The
+# connection's own heartbeats prove nothing: they go on while a step holds the GIL.
+_PROBE_SECONDS = 2.0
+_ANSWER_SECONDS = 5.0
+# A worker that is shutting down refuses the probe. It has so long to send anything at all.
+_DRAINING_SILENCE_SECONDS = 60.0
+_JOIN_SECONDS = 30.0
 
 
 class Fleet(Protocol):
@@ -32,6 +45,8 @@ class Fleet(Protocol):
     def dismiss(self, account: Account) -> None: ...
     def forget(self, link: "Link") -> None: ...
     def notify(self) -> None: ...
+    def note_version(self, link: "Link") -> None: ...
+    def staleness(self, link: "Link") -> Exception | None: ...
     async def wait_for(self, ready: Callable[[], object]) -> None: ...
 
 
@@ -43,7 +58,12 @@ class Link:
         self.state: State = "joining"
         self.problem: Exception | None = None
         self.client: Any = None
+        self.capabilities = Capabilities()
+        self.version: WeightsVersion | None = None
+        # It failed to take an update whose label it had already.
+        self.missed_update = False
         self.calls = 0
+        self.deltas = 0
         self.hung = False
         self.leaving = False
         self.gone = anyio.Event()
@@ -52,6 +72,11 @@ class Link:
         self._stats: Record = {}
         self._life = anyio.CancelScope()
         self._drain = anyio.Event()
+
+    @property
+    def is_serving(self) -> bool:
+        """Whether the worker has joined and takes calls, whatever its weights."""
+        return self.state in ("ready", "stale")
 
     async def run(self, connect_options: dict[str, Any]) -> None:
         try:
@@ -64,7 +89,7 @@ class Link:
     def leave(self, grace: float | None) -> None:
         """Take no more requests, and disconnect once those here have ended, or after `grace`."""
         self.leaving = True
-        if self.state not in ("ready", "draining"):
+        if not self.is_serving and self.state != "draining":
             grace = 0
         self._start_draining()
         end = math.inf if grace is None else anyio.current_time() + grace
@@ -74,6 +99,11 @@ class Link:
         """The worker turned a call away because it is shutting down."""
         if account is self._account:
             self._start_draining()
+
+    def review(self) -> None:
+        """Become ready or stale, by the worker's version and the fleet's."""
+        if self.is_serving:
+            self._offer()
 
     def describe(self) -> dict[str, Any]:
         account = self._account
@@ -108,53 +138,78 @@ class Link:
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     async def _serve(self) -> None:
-        await self.client.health()
-        info = await self.client.info()
+        await trpc.connection(self.client).wait_ready()
+        with _answer_within(_JOIN_SECONDS):
+            await self.client.health()
+            info = await self.client.info()
+            self.capabilities = await read_capabilities(self.client)
+            stats = await self.client.fetch_stats()
         self.hung = False
         self._drain = anyio.Event()
         self._account = account = self._members.admit(self, info)
         try:
+            self._take_stats(account, stats[-1] if stats else {})
             async with background() as tasks:
-                caught_up = anyio.Event(), anyio.Event()
-                tasks.start_soon(self._follow_load, account, caught_up[0])
-                tasks.start_soon(self._follow_blocks, account, caught_up[1])
-                for event in caught_up:
-                    await event.wait()
+                caught_up = anyio.Event()
+                tasks.start_soon(self._follow_load, account)
+                tasks.start_soon(self._follow_blocks, account, caught_up)
+                tasks.start_soon(self._probe)
+                with _answer_within(_JOIN_SECONDS):
+                    await caught_up.wait()
                 if not self._drain.is_set():
-                    account.available = True
-                    self.problem = None
-                    self._enter("ready")
-                    logger.info("The worker at %s is ready", self.address)
+                    self._offer()
                 await self._drain.wait()
                 await self._members.wait_for(lambda: not account.requests)
         finally:
             self._account = None
             self._members.dismiss(account)
 
-    async def _follow_load(self, account: Account, caught_up: anyio.Event) -> None:
-        async with self.client.fetch_stats_loop_async().remote_streaming() as stats:
-            while True:
-                with anyio.move_on_after(_SILENCE_SECONDS) as silence:
-                    records = await anext(stats, None)
-                if silence.cancelled_caught:
-                    if self.calls:
-                        await self._check_health()
-                    continue
-                if records is None:
-                    break
-                self._stats = records[-1]
-                account.publish(Load.from_stats(self._stats))
-                caught_up.set()
-                self._members.notify()
-        self._start_draining()
-        caught_up.set()
+    def _offer(self) -> None:
+        if self._account is None:
+            return
+        self.problem = self._members.staleness(self)
+        state: State = "ready" if self.problem is None else "stale"
+        self._account.available = state == "ready"
+        if state != self.state:
+            logger.info("The worker at %s is %s", self.address, state)
+            self._enter(state)
 
-    async def _check_health(self) -> None:
+    async def _follow_load(self, account: Account) -> None:
+        async with self.client.fetch_stats_loop_async().remote_streaming() as stats:
+            async for records in stats:
+                self._take_stats(account, records[-1])
+        self._start_draining()
+
+    def _take_stats(self, account: Account, stats: Record) -> None:
+        self._stats = stats
+        account.publish(Load.from_stats(stats))
+        version = stats.get("weightsVersion")
+        if version != self.version or self.state in ("joining", "down"):
+            self.version = version
+            self._members.note_version(self)
+        self._members.notify()
+
+    async def _probe(self) -> None:
+        heard, deltas = anyio.current_time(), self.deltas
+        while True:
+            await anyio.sleep(_PROBE_SECONDS)
+            try:
+                if not self.calls or await self._is_healthy() or deltas != self.deltas:
+                    heard, deltas = anyio.current_time(), self.deltas
+                elif anyio.current_time() - heard > _DRAINING_SILENCE_SECONDS:
+                    raise TimeoutError("it has sent nothing for too long as it shuts down")
+            except (trpc.RPCRemoteError, TimeoutError):
+                self.hung = True
+                raise
+
+    async def _is_healthy(self) -> bool:
+        """False if the worker cannot be asked. Raises if it is unwell, or does not answer."""
         try:
-            await self.client.health()
-        except trpc.RPCRemoteError:
-            self.hung = True
-            raise
+            with _answer_within(_ANSWER_SECONDS):
+                await self.client.health()
+        except (trpc.RPCCancelled, trpc.RPCConnectionLost, trpc.RPCOverloaded):
+            return False
+        return True
 
     async def _follow_blocks(self, account: Account, caught_up: anyio.Event) -> None:
         events = self._unbroken_events(caught_up)
@@ -182,7 +237,7 @@ class Link:
 
     def _start_draining(self) -> None:
         self._drain.set()
-        if self._account is not None and self._account.available:
+        if self._account is not None and self.is_serving:
             self._account.available = False
             self._enter("draining")
 
@@ -195,6 +250,14 @@ class Link:
     def _enter(self, state: State) -> None:
         self.state = state
         self._members.notify()
+
+
+@contextmanager
+def _answer_within(seconds: float) -> Iterator[None]:
+    with anyio.move_on_after(seconds) as scope:
+        yield
+    if scope.cancelled_caught:
+        raise TimeoutError(f"it did not answer within {seconds:g} s")
 
 
 def _has_gap(last: int | None, events: list[Record]) -> bool:

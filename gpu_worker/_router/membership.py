@@ -1,13 +1,18 @@
-"""Who is in the fleet, and whether they all serve the same model."""
+"""Who is in the fleet, and whether they all serve the same model with the same weights."""
 
+import logging
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import anyio.abc
 
 from .._tasks import Wakeup
+from .._types import WeightsVersion
 from .balancer import Account, Balancer
 from .link import Link
+
+logger = logging.getLogger("gpu_worker")
 
 # For an engine with no cache to report, blocks are only the unit of load.
 _DEFAULT_BLOCK_SIZE = 16
@@ -24,7 +29,16 @@ class Membership:
         self.connected: dict[Account, Link] = {}
         self.info: dict[str, Any] = {}
         self.block_size = _DEFAULT_BLOCK_SIZE
+        # How many connected workers accept each set of options. Usually there is one set.
+        self.option_sets: Counter[frozenset[str]] = Counter()
         self.changes = 0
+        # That of the router's last update, and that of the one which it has sent last.
+        self.version: WeightsVersion | None = None
+        self._expected_version: WeightsVersion | None = None
+        # Updates whose label some worker had already, so that labels do not tell weights apart.
+        self.reused_labels = 0
+        self.on_admit: Callable[[Link], None] = lambda link: None
+        self._has_warned_of_versions = False
         self._tasks = tasks
         self._connect_options = connect_options
         self._wakeup = Wakeup()
@@ -54,11 +68,42 @@ class Membership:
                 )
         account = self.balancer.open_account(self.block_size)
         self.connected[account] = link
+        self.option_sets[link.capabilities.options] += 1
+        self.on_admit(link)
         return account
 
     def dismiss(self, account: Account) -> None:
-        del self.connected[account]
+        self.option_sets -= Counter([self.connected.pop(account).capabilities.options])
         self.balancer.close_account(account)
+
+    def expect_version(self, version: WeightsVersion, *, is_reused: bool) -> None:
+        self._expected_version = version
+        self.reused_labels += is_reused
+
+    def adopt_version(self, version: WeightsVersion) -> None:
+        self.version = version
+        for link in self.links.values():
+            link.review()
+
+    def note_version(self, link: Link) -> None:
+        """A worker has joined, or reports other weights than before."""
+        if link.version is not None and link.version == self._expected_version != self.version:
+            self.adopt_version(link.version)
+        link.review()
+        if self.version is None:
+            versions = {each.version for each in self.connected.values()}
+            if len(versions) > 1 and not self._has_warned_of_versions:
+                logger.warning(
+                    "The workers' weights differ (versions %s): send an update through the router",
+                    ", ".join(sorted(map(repr, versions))),
+                )
+            self._has_warned_of_versions = len(versions) > 1
+
+    def staleness(self, link: Link) -> Exception | None:
+        """Why a worker is to get no requests, if its weights are not the fleet's."""
+        if self.version is None or (link.version == self.version and not link.missed_update):
+            return None
+        return RuntimeError(f"it has not had the update to version {self.version!r}")
 
     def notify(self) -> None:
         """Some worker's state, load or blocks have changed."""

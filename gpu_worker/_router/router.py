@@ -1,52 +1,70 @@
 """A service with a worker's `generate`, in front of many workers of one model."""
 
 import contextlib
-from collections.abc import AsyncIterator, Iterable, Sequence
-from dataclasses import replace
-from typing import Any, TypeGuard
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence, Set
+from typing import Any, TypeGuard, Unpack
 
 import anyio
 
 import trpc
 
 from .._kv.hashes import block_hashes
-from .._tasks import background
-from .._types import Delta
-from .._worker.prompts import Prompt
+from .._options import (
+    UPDATE_ENDPOINTS,
+    GenerateOptions,
+    options_in_use,
+    spelling_out_options,
+)
+from .._staging import Update
+from .._tasks import background, current_call
+from .._types import Delta, Prompt, WeightsVersion, plain
+from .._validation import check_type
 from .attempts import Attempts
 from .balancer import Balancer
+from .continuation import Continuation
+from .forwarding import forwarder
 from .link import Link
 from .membership import Membership
+from .updates import FleetUpdater
 
 # Once one worker is ready, how long a starting router waits for those that have not answered.
 _STRAGGLER_SECONDS = 2.0
+# No more of a prompt is hashed, so that a huge one does not hold up the other streams.
+_MAX_HASHED_TOKENS = 1 << 17
 
 
 @contextlib.asynccontextmanager
 async def route(
     workers: Iterable[str] = (),
     *,
-    cache_weight: int = 1,
+    cache_weight: int | None = None,
     max_migrations: int = 3,
+    allow_updates: bool = False,
     **connect_options: Any,
 ) -> AsyncIterator["Router"]:
     """Connect to `workers`, and yield a `Router` that knows what they hold.
 
     Call its methods directly, or hand it to `trpc.serve`. `connect_options`, such as `key`, go to
-    `trpc.connect`. A cached block outweighs `cache_weight` blocks of a worker's other work. A
-    request under which more than `max_migrations` workers die is failed, in case it is the cause.
+    `trpc.connect`. A cached block outweighs `cache_weight` blocks of a worker's other work; by
+    default that follows from how hot its prefix is. A request under which more than
+    `max_migrations` workers die is failed, in case it is the cause. `allow_updates=True` lets
+    callers use `update_weights` and `reset_prefix_cache`.
     """
     if isinstance(workers, str):
         raise TypeError(f"workers must be a list of addresses: write [{workers!r}]")
-    if not isinstance(cache_weight, int) or cache_weight < 1:
+    if cache_weight is not None and (not isinstance(cache_weight, int) or cache_weight < 1):
         raise ValueError(f"cache_weight must be a whole number from 1 up, not {cache_weight!r}")
     if max_migrations < 0:
         raise ValueError(f"max_migrations must be 0 or more, not {max_migrations}")
+    check_type("allow_updates", allow_updates, bool)
     async with background() as tasks:
         members = Membership(tasks, Balancer(cache_weight), connect_options)
+        # trpc finds endpoints on a service's class, and each router gains those of its engines.
+        own_class = type("Router", (Router,), {"__doc__": Router.__doc__})
+        router: Router = own_class(members, max_migrations, allow_updates)
         if links := [members.join(address) for address in workers]:
             await _wait_for_first_workers(members, links)
-        yield Router(members, max_migrations)
+        yield router
 
 
 class Router:
@@ -55,71 +73,68 @@ class Router:
     Made by `route`. All that it knows comes from the workers, so several can run at once.
     """
 
-    def __init__(self, members: Membership, max_migrations: int) -> None:
+    def __init__(self, members: Membership, max_migrations: int, allow_updates: bool) -> None:
         self._members = members
         self._max_migrations = max_migrations
+        self._updater = FleetUpdater(members, allow_updates)
         self._draining = False
+        self._forwarded: dict[str, Callable[..., Any]] = {}
+        self._servers: list[trpc.Server] = []
+        members.on_admit = self._forward_endpoints_of
 
     @trpc.endpoint
+    @spelling_out_options
     async def generate(
-        self,
-        prompt: Prompt,
-        *,
-        max_tokens: int = 256,
-        temperature: float = 1.0,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        stop: str | Sequence[str] = (),
-        ignore_eos: bool = False,
-        cache_salt: str | None = None,
-        resume_token_ids: Sequence[int] = (),
+        self, prompt: Prompt, **options: Unpack[GenerateOptions]
     ) -> AsyncIterator[Delta]:
         """Stream an answer, as a worker's `generate` does. A worker's death does not show."""
-        options = {
-            "max_tokens": max_tokens,
-            "temperature": temperature,
-            "top_k": top_k,
-            "top_p": top_p,
-            "seed": seed,
-            "stop": stop,
-            "ignore_eos": ignore_eos,
-            "cache_salt": cache_salt,
-        }
-        token_ids = list(prompt) if _is_token_ids(prompt) else await self.tokenize(prompt)
-        output = list(resume_token_ids)
-        cached_tokens = None
-        attempts = Attempts(self._members, self._max_migrations)
-        while True:
-            known = token_ids + output
-            with attempts.book(self._hashes(known, cache_salt), len(known)) as (client, booking):
-                call = client.generate(token_ids, resume_token_ids=list(output), **options)
+        used = options_in_use(options)
+        token_ids = await self._token_ids(plain(prompt), used.pop("chat_options", None))
+        given = [*token_ids, *used.get("resume_token_ids", ())]
+        answer, attempts = Continuation(used), self._attempts_for(used.keys())
+        last = None
+        while last is None:
+            known = given + answer.token_ids
+            hashes = self._hashes(known, used.get("cache_salt"))
+            with answer.attempt(), attempts.book(hashes, len(known)) as (link, booking):
+                call = link.client.generate(token_ids, **answer.options_for(link.capabilities))
                 async with call.remote_streaming() as deltas:
                     async for delta in deltas:
-                        attempts.progressed()
+                        link.deltas += 1
+                        attempts.progressed(delta.weights_version)
                         booking.advance(len(delta.token_ids))
-                        output += delta.token_ids
-                        if cached_tokens is None:
-                            cached_tokens = delta.cached_tokens
-                        elif delta.cached_tokens != cached_tokens:
-                            delta = replace(delta, cached_tokens=cached_tokens)
+                        news = answer.pass_on(delta)
                         if delta.finish_reason is not None:
+                            last = news
                             break
-                        yield delta
-                    else:
-                        continue
-                # Off the books first: the caller's next request may follow at once.
-                break
-        yield delta
+                        if news is not None:
+                            yield news
+        # Only now that it is off the books: the caller's next request may follow at once.
+        yield last
 
     @trpc.endpoint
-    async def tokenize(self, prompt: Prompt) -> list[int]:
+    async def tokenize(
+        self, prompt: Prompt, *, chat_options: Mapping[str, Any] | None = None
+    ) -> list[int]:
         """Token ids as `generate` would make them, from the least busy worker."""
-        attempts = Attempts(self._members, self._max_migrations)
+        used = options_in_use({"chat_options": chat_options})
+        attempts = self._attempts_for(used.keys())
         while True:
-            with attempts.borrow() as client:
-                token_ids: list[int] = await client.tokenize(prompt)
+            with attempts.borrow() as link:
+                token_ids: list[int] = await link.client.tokenize(prompt, **used)
                 return token_ids
+
+    @trpc.endpoint
+    async def update_weights(
+        self, weights: Update, *, version: WeightsVersion | None = None
+    ) -> WeightsVersion:
+        """Send an update to every worker. One that it does not reach gets no more requests."""
+        return await self._updater.update(weights, version)
+
+    @trpc.endpoint
+    async def reset_prefix_cache(self) -> None:
+        """Have every worker forget its cached blocks."""
+        await self._updater.reset_prefix_cache()
 
     @trpc.endpoint
     async def info(self) -> dict[str, Any]:
@@ -135,9 +150,11 @@ class Router:
 
     @trpc.endpoint
     async def add_worker(self, address: str) -> None:
-        """Add a worker, and return once it takes requests. If it cannot, it is not added."""
+        """Add a worker, and return once it is ready or stale. If it cannot be, it is not added."""
         if not isinstance(address, str):
             raise TypeError(f"a worker's address is a string, not {address!r}")
+        if (call := current_call()) is not None and call.method == "add_worker":
+            self._attach(call.server)
         while (old := self._members.links.get(address)) and old.leaving:
             await old.gone.wait()
         link = self._members.join(address)
@@ -187,6 +204,45 @@ class Router:
             yield await self.fetch_workers()
             await anyio.sleep(min_interval)
 
+    def _attach(self, server: trpc.Server) -> None:
+        """Have `server` also offer the endpoints of engines that join from now on."""
+        if server not in self._servers:
+            self._servers.append(server)
+            for name, handler in self._forwarded.items():
+                server.register_function(handler, name)
+
+    def _forward_endpoints_of(self, link: Link) -> None:
+        for name, method in link.capabilities.endpoints.items():
+            if name in self._forwarded or name.startswith("fetch_"):
+                continue
+            if name in UPDATE_ENDPOINTS:
+                handler = self._updater.to_every_worker(name)
+            elif hasattr(Router, name):
+                continue
+            else:
+                handler = forwarder(self._members, method)
+            self._forwarded[name] = handler
+            trpc.endpoint(handler)
+            setattr(type(self), name, staticmethod(handler))
+            for server in self._servers:
+                server.register_function(handler, name)
+
+    def _attempts_for(self, options: Set[str]) -> Attempts:
+        """Where the engines differ, a request goes to one that honours its options."""
+        attempts = Attempts(self._members, self._max_migrations)
+        # If none does, one of them is left to refuse it by name.
+        offered = self._members.option_sets
+        if len(offered) > 1 and any(options <= each for each in offered):
+            attempts.restrict(
+                lambda link: options <= link.capabilities.options, "lacks one of its options"
+            )
+        return attempts
+
+    async def _token_ids(self, prompt: Prompt, chat_options: Mapping[str, Any] | None) -> list[int]:
+        if _is_token_ids(prompt) and not chat_options:
+            return list(prompt)
+        return await self.tokenize(prompt, chat_options=chat_options)
+
     def _drain(self) -> None:
         """End the endless streams, so that they hold up no exit."""
         self._draining = True
@@ -201,15 +257,15 @@ class Router:
     async def _wait_ready(self, link: Link) -> None:
         earlier = link.problem
         await self._members.wait_for(
-            lambda: link.state == "ready" or link.leaving or link.problem is not earlier
+            lambda: link.is_serving or link.leaving or link.problem is not earlier
         )
-        if link.state != "ready":
+        if not link.is_serving:
             raise link.problem or ConnectionError(f"{link.address} left again while it joined")
 
     def _hashes(self, token_ids: list[int], cache_salt: str | None) -> list[int]:
         if cache_salt is not None and not isinstance(cache_salt, str):
             raise TypeError(f"cache_salt must be a string or None, not {cache_salt!r}")
-        return block_hashes(token_ids, self._members.block_size, cache_salt)
+        return block_hashes(token_ids[:_MAX_HASHED_TOKENS], self._members.block_size, cache_salt)
 
 
 def _is_token_ids(prompt: object) -> TypeGuard[Sequence[int]]:

@@ -17,6 +17,8 @@ Client = TypeVar("Client")
 class _LaunchedWorker(RpcWorker):
     """It drains with its one server, whose SIGTERM `trpc.spawn` handles."""
 
+    _owns_process = True
+
     def _attach(self, server: trpc.Server) -> None:
         super()._attach(server)
         self._tasks.start_soon(self._drain_with, server)
@@ -24,6 +26,12 @@ class _LaunchedWorker(RpcWorker):
     async def _drain_with(self, server: trpc.Server) -> None:
         await server.wait_stopping()
         self._drain()
+
+
+class _PrivateWorker(_LaunchedWorker):
+    """Only its owner can reach it, so it takes updates unless it is told not to."""
+
+    _allows_updates = True
 
 
 class _Launch(Generic[Client]):
@@ -98,7 +106,7 @@ def launch(
     name = "the worker" if options.get("ranks", 1) == 1 else f"rank 0 of {options['ranks']}"
     spawn_options = {"name": name, "grace": DEFAULT_GRACE, **(spawn_options or {})}
     child = trpc.spawn(
-        _LaunchedWorker,
+        _PrivateWorker if address is None else _LaunchedWorker,
         args=(checked_model(model),),
         kwargs=options,
         address=address,

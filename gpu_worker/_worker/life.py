@@ -1,6 +1,13 @@
-"""A worker's life: load, run, fail or drain, and close."""
+"""A worker's life: load, run, fail or drain, and close.
+
+    new -> open -> loading -> ready -> ended
+
+One task, `_run_engine`, owns the engine's thread and the ranks. Whatever ends the worker (its
+block, `shutdown`, or a fault) only sets `_ending`, and that task does the rest.
+"""
 
 import logging
+import math
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Literal, Self
@@ -9,33 +16,46 @@ import anyio
 
 import trpc
 
+from .._engine.loaded import LoadedEngine
 from .._engine.ranks import Ranks
 from .._engine.source import EngineSource
 from .._engine.thread import EngineThread, Report
+from .calls import CallCounter
+from .pacer import Pacer
 from .requests import RequestTable
 from .state import EngineState
 
 logger = logging.getLogger("gpu_worker")
 
-# How long the engine gets to finish its step and close: normally, and after an error or Ctrl-C.
-_PATIENCE = 10.0
-_PATIENCE_IN_HASTE = 0.2
+# How long the engine gets to finish its step and close: normally, and when Ctrl-C or the end of
+# the process cannot wait, or the thread is known to be stuck.
+_CLOSE_TIMEOUT = 10.0
+_SHORT_CLOSE_TIMEOUT = 0.2
+_BUILTIN_FATAL_TIMEOUT = 600.0
 
 
 class WorkerLife:
     """`async with` owns the engine's thread and its ranks. The endpoints are a subclass's."""
 
-    def __init__(self, source: EngineSource, ranks: Ranks, max_unread: int) -> None:
+    # Whether the process ends with the worker, and takes a running step with it.
+    _owns_process = False
+
+    def __init__(
+        self, source: EngineSource, ranks: Ranks, max_unread: int, fatal_timeout: float | None
+    ) -> None:
         self._source = source
         self._ranks = ranks
         self._max_unread = max_unread
+        self._fatal_timeout = fatal_timeout
         self._phase: Literal["new", "open", "loading", "ready", "ended"] = "new"
         self._draining = False
         self._was_loaded = False
         self._setup_raised = False
         self._fault: BaseException | None = None
         self._end_error: BaseException = RuntimeError("the worker has shut down")
+        self._close_timeout = _CLOSE_TIMEOUT
         self._state = EngineState()
+        self._calls = CallCounter(self._state)
         self._servers: list[trpc.Server] = []
 
     async def __aenter__(self) -> Self:
@@ -43,12 +63,14 @@ class WorkerLife:
             raise RuntimeError("an RpcWorker can be entered only once: make another")
         self._thread = EngineThread(
             self._ranks.open_engine,
+            self._ranks.size,
             on_loaded=self._on_loaded,
             on_report=self._on_report,
             on_failure=self._on_fault,
         )
         self._requests = RequestTable(self._thread, self._max_unread)
-        self._patience = _PATIENCE
+        self._prompt_pacer = Pacer(self._is_busy)
+        self._event_pacer = Pacer(self._is_busy)
         self._load_wanted = anyio.Event()
         self._settled = anyio.Event()  # The load has succeeded, or never will.
         self._ending = anyio.Event()
@@ -64,8 +86,10 @@ class WorkerLife:
         exc: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if exc is not None:
-            self._patience = _PATIENCE_IN_HASTE
+        # On asyncio, Ctrl-C arrives as a cancellation.
+        is_interrupted = exc is not None and not isinstance(exc, Exception)
+        if isinstance(exc, KeyboardInterrupt) or (is_interrupted and self._owns_process):
+            self._close_timeout = _SHORT_CLOSE_TIMEOUT
         if self._phase == "open":
             self._phase = "ended"
             self._load_wanted.set()
@@ -76,7 +100,7 @@ class WorkerLife:
             raise self._fault
 
     async def _run_engine(self) -> None:
-        # Shielded, so that the engine is closed whatever ends the block. Patience bounds the wait.
+        # Shielded, so that the engine is closed whatever ends the block. A deadline bounds that.
         with anyio.CancelScope(shield=True) as closing:
             await self._load_wanted.wait()
             if self._phase == "ended":
@@ -85,17 +109,41 @@ class WorkerLife:
                 self._ranks.prepare(self._on_fault)
                 tasks.start_soon(self._ranks.watch)
                 self._thread.start()
-                await self._ending.wait()
+                await self._wait_for_end()
                 if self._fault is not None:
                     self._fault = self._end_error = await self._ranks.explain(self._fault)
-                    self._patience = _PATIENCE_IN_HASTE
+                    # After a fault, the other ranks may be in a collective that never returns.
+                    if self._owns_process or self._ranks.size > 1:
+                        self._close_timeout = _SHORT_CLOSE_TIMEOUT
                 elif self._phase == "loading":
-                    self._patience = 0
+                    self._close_timeout = 0  # A load cannot be interrupted, and may take minutes.
                 self._end()
-                closing.deadline = anyio.current_time() + self._patience
+                closing.deadline = anyio.current_time() + self._close_timeout
                 await self._thread.wait_ended()
-        if closing.cancelled_caught and self._patience == _PATIENCE:
-            logger.warning("%s did not close within %g s", self._source.name, _PATIENCE)
+        is_routine = self._owns_process and self._close_timeout < _CLOSE_TIMEOUT
+        if closing.cancelled_caught and not is_routine:
+            logger.warning(
+                "%s did not close within %g s, so the thread %r is left running",
+                self._source.name,
+                self._close_timeout,
+                self._thread.name,
+            )
+
+    async def _wait_for_end(self) -> None:
+        """Meanwhile, wake when the present step would pass `fatal_timeout`, and see if it has."""
+        while not self._ending.is_set():
+            # Until the load is over, our own engines' limit stands in for the one to come.
+            limit = self._fatal_timeout or _BUILTIN_FATAL_TIMEOUT
+            if (busy := self._thread.busy_for) >= limit:
+                self._close_timeout = _SHORT_CLOSE_TIMEOUT
+                self._on_fault(
+                    TimeoutError(
+                        f"{self._source.name} is stuck: a step has taken {busy:.1f} s, and "
+                        f"fatal_timeout is {limit:g} s"
+                    )
+                )
+            with anyio.move_on_after(limit - busy):
+                await self._ending.wait()
 
     async def _end_after(self, servers: list[trpc.Server]) -> None:
         # Handlers need the engine's thread to wind up: a generator's `finally` runs there.
@@ -103,25 +151,33 @@ class WorkerLife:
             await server.wait_closed()
         self._ending.set()
 
-    def _on_loaded(self, engine: object) -> None:
+    def _is_busy(self) -> bool:
+        return bool(self._requests or self._calls.active)
+
+    def _on_loaded(self, loaded: LoadedEngine) -> None:
         if self._ending.is_set():
             return
-        self._adopt(engine)
+        if self._fatal_timeout is None:
+            self._fatal_timeout = _BUILTIN_FATAL_TIMEOUT if loaded.is_builtin else math.inf
+        self._adopt(loaded)
         self._phase, self._was_loaded = "ready", True
         self._settled.set()
 
     def _on_report(self, report: Report) -> None:
-        self._requests.deliver(report.news)
+        self._requests.deliver(report.news or {})
         if report.stats is not None:
             report.stats.setdefault("numGeneratedTokens", self._requests.generated_tokens)
         self._state.update(report.stats, report.events)
+        for pacer in (self._prompt_pacer, self._event_pacer):
+            pacer.note_report(stepped=report.news is not None)
         if self._draining:
             self._drain()
 
     def _on_fault(self, error: BaseException) -> None:
         if self._ending.is_set():
-            # After a fault, more of them are only its echoes.
-            level = logging.DEBUG if self._fault or self._patience != _PATIENCE else logging.ERROR
+            # Later errors follow from the first, or from an interruption, so they go to DEBUG.
+            is_news = self._fault is None and self._close_timeout == _CLOSE_TIMEOUT
+            level = logging.ERROR if is_news else logging.DEBUG
             logger.log(level, "%s failed as it closed", self._source.name, exc_info=error)
             return
         if not isinstance(error, Exception):
@@ -151,7 +207,7 @@ class WorkerLife:
         if self._phase == "ended" and self._fault is not None:
             server.fail(self._fault)
 
-    def _adopt(self, engine: object) -> None:
+    def _adopt(self, loaded: LoadedEngine) -> None:
         """Look the new engine over. An error here fails the load."""
         raise NotImplementedError
 

@@ -1,17 +1,65 @@
-"""The three forms of a prompt."""
+"""From the three forms of a prompt to token ids, where it holds up the steps least."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sized
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from typing import Any
 
-Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
+import anyio
+import anyio.to_thread
+
+from .._engine.loaded import LoadedEngine
+from .._text.tokenizer import Tokenizer
+from .._types import Prompt, plain
+from .._validation import check_chat_options, size_of
+from .pacer import Pacer
+
+ChatOptions = Mapping[str, Any] | None
+
+# In characters. A shorter prompt takes a millisecond or two.
+_LONG_PROMPT = 4096
 
 
-def token_ids_of(prompt: Any, engine: Any) -> list[int]:
-    """Token ids pass through; text and chat messages go to the engine's tokenizer."""
-    if hasattr(prompt, "tolist"):
-        prompt = prompt.tolist()
-    if isinstance(prompt, list | tuple) and all(type(item) is int for item in prompt):
-        return list(prompt)
-    if not hasattr(engine, "tokenize"):
-        raise TypeError(f"{type(engine).__qualname__} has no tokenize method: send it token ids")
-    return list(engine.tokenize(prompt))
+def check_chat(prompt: Prompt, chat_options: ChatOptions) -> None:
+    if chat_options:
+        check_chat_options(chat_options)
+        if not _is_chat(prompt):
+            raise ValueError("chat_options apply to chat messages only, and this prompt has none")
+
+
+def token_ids_of(prompt: Prompt, chat_options: ChatOptions, engine: LoadedEngine) -> list[int]:
+    """On the engine's thread. Token ids pass through, and the rest goes to its tokenizer."""
+    given: Any = plain(prompt)
+    if isinstance(given, list | tuple) and set(map(type, given)) <= {int}:
+        return list(given)
+    return engine.tokenize(given, chat_options)
+
+
+class TokenizerThreads:
+    """Tokenizes beside the steps. Long prompts take turns, and short ones pass them."""
+
+    def __init__(self, tokenizer: Tokenizer, pacer: Pacer) -> None:
+        self._tokenizer = tokenizer
+        self._pacer = pacer
+        self._short_lane = anyio.Lock()
+
+    async def encode(
+        self, prompt: Prompt, chat_options: ChatOptions, *, must_fit: bool
+    ) -> list[int] | None:
+        """`None` for a prompt that is neither text nor chat, and so should be token ids."""
+        if not isinstance(prompt, str) and not _is_chat(prompt):
+            if must_fit and isinstance(prompt, Sized):
+                self._tokenizer.check_length(prompt)
+            return None
+        lane: AbstractAsyncContextManager[object] = self._short_lane
+        if size_of((prompt, chat_options), _LONG_PROMPT) > _LONG_PROMPT:
+            lane = self._pacer.turn()
+        async with lane:
+            return await anyio.to_thread.run_sync(
+                partial(self._tokenizer.encode, prompt, chat_options, must_fit=must_fit)
+            )
+
+
+def _is_chat(prompt: Prompt) -> bool:
+    """Decided by the first item, since a prompt may be too long to look through."""
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)

@@ -3,16 +3,20 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from .._engine.loaded import LoadedEngine
 from .._engine.thread import EngineThread, Job
 from .._tasks import Wakeup
-from .._types import Delta, FinishReason, GenerationRequest, RequestId
+from .._types import Delta, FinishReason, GenerationRequest, RequestId, WeightsVersion
 
 News = tuple[RequestId, Delta | BaseException]
+# Makes the request for the engine, on its thread, under the id that it is given.
+Prepare = Callable[[LoadedEngine, int], GenerationRequest]
 
 
 class Progress(NamedTuple):
@@ -85,9 +89,13 @@ class RequestTable:
     def __init__(self, thread: EngineThread, max_unread: int) -> None:
         self.observers: list[Callable[[Progress], None]] = []
         self.generated_tokens = 0
+        self.weights_version: WeightsVersion | None = None
         self._thread = thread
         self._max_unread = max_unread
         self._live: dict[RequestId, _Request] = {}
+        # During a pause, the live requests that the engine has not been given yet, in order.
+        self._held: dict[RequestId, _Request] | None = None
+        self._request_ended = Wakeup()
         self._ids = itertools.count()
         self._steps = itertools.count()
 
@@ -98,13 +106,29 @@ class RequestTable:
         self,
         mailbox: Mailbox,
         client_id: RequestId,
-        prepare: Callable[[Any, int], GenerationRequest],
+        prepare: Prepare,
     ) -> None:
-        """`prepare(engine, id)` runs on the engine's thread. A refusal arrives in the mailbox."""
+        """A refusal arrives in the mailbox."""
         request = _Request(next(self._ids), client_id, mailbox)
         request.admission = Job(partial(_admit, request, prepare), partial(self._admitted, request))
         self._live[request.engine_id] = mailbox.requests[client_id] = request
-        self._thread.post(request.admission)
+        if self._held is None:
+            self._thread.post(request.admission)
+        else:
+            self._held[request.engine_id] = request
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """Enter once the running requests have finished. New ones wait until the block ends."""
+        held: dict[RequestId, _Request] = {}
+        self._held = held
+        try:
+            await self._request_ended.wait_for(lambda: len(self._live) == len(held))
+            yield
+        finally:
+            self._held = None
+            for request in held.values():
+                self._thread.post(request.admission)
 
     def abort(self, mailbox: Mailbox, client_id: RequestId) -> None:
         """End one request, and tell its reader."""
@@ -132,6 +156,8 @@ class RequestTable:
             if isinstance(item, Exception):
                 self._forget(request)
             else:
+                if self.weights_version is not None:
+                    item = replace(item, weights_version=self.weights_version)
                 self.generated_tokens += len(item.token_ids)
                 if self.observers:
                     self._observe(request, item)
@@ -152,11 +178,15 @@ class RequestTable:
 
     def _forget(self, request: _Request) -> None:
         del self._live[request.engine_id], request.mailbox.requests[request.client_id]
+        self._request_ended.notify()
 
     def _drop(self, request: _Request) -> None:
         self._forget(request)
-        if not self._thread.withdraw(request.admission):
-            self._thread.post(Job(lambda engine: engine.abort_request(request.engine_id)))
+        if self._held is not None and request.engine_id in self._held:
+            del self._held[request.engine_id]
+        elif not self._thread.withdraw(request.admission):
+            abort = Job(lambda engine: engine.abort_request(request.engine_id), fatal=True)
+            self._thread.post(abort)
 
     def _observe(self, request: _Request, delta: Delta) -> None:
         now = time.monotonic()
@@ -174,9 +204,7 @@ class RequestTable:
             observer(progress)
 
 
-def _admit(
-    request: _Request, prepare: Callable[[Any, int], GenerationRequest], engine: Any
-) -> None:
+def _admit(request: _Request, prepare: Prepare, engine: LoadedEngine) -> None:
     prepared = prepare(engine, request.engine_id)
     engine.add_request(prepared)
     request.prompt_tokens = len(prepared.prompt_token_ids)

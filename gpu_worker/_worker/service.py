@@ -1,42 +1,73 @@
 """`RpcWorker`: the endpoints in front of an engine."""
 
 import dataclasses
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
+
+import anyio
 
 import trpc
 
 from .._engine.endpoints import engine_endpoints
+from .._engine.loaded import LoadedEngine
 from .._engine.ranks import ranks_for, ranks_of_this_process
-from .._engine.source import EngineSource, Model, checked_model
-from .._types import Delta, GenerationRequest, RequestId, Response, SamplingParams
+from .._engine.source import EngineSource, Model, checked_model, has_parameter
+from .._options import (
+    BASIC_OPTIONS,
+    UPDATE_ENDPOINTS,
+    GenerateOptions,
+    options_in_use,
+    options_of,
+    request_from,
+    spelling_out_options,
+)
+from .._staging import Update, refusal_of_updates
+from .._tasks import current_call
+from .._types import Delta, GenerationRequest, Prompt, RequestId, Response, WeightsVersion
+from .._validation import check_type
 from .life import WorkerLife
-from .prompts import Prompt, token_ids_of
+from .pacer import Pacer
+from .prompts import TokenizerThreads, check_chat, token_ids_of
 from .requests import Mailbox, News, Progress
 from .serving import DEFAULT_GRACE, run_rank
-from .state import EngineState, EventNumbering
+from .state import EngineState, EventReader
+from .updates import Updater
+
+# An engine's own endpoint of one of these names takes the place of the worker's.
+REPLACEABLE_ENDPOINTS = UPDATE_ENDPOINTS | {
+    "fetch_capabilities",
+    "fetch_stats_wait_async",
+    "fetch_kv_cache_events_wait_async",
+}
+# Once the engine has been busy for this long, `info` answers with what it last said.
+_INFO_SECONDS = 1.0
 
 
 class _Connection:
     """What the worker keeps for one client between its calls."""
 
-    def __init__(self, state: EngineState) -> None:
+    def __init__(self, state: EngineState, pacer: Pacer) -> None:
         self.mailbox = Mailbox()
         self.stats = state.stats.reader()
-        self.events = state.events.reader()
-        self.number = EventNumbering()
+        self.events = EventReader(state, pacer)
 
 
 class RpcWorker(WorkerLife):
     """A trpc service around one engine. `async with` owns the engine's thread and its ranks.
 
-    `model` is a model's name or folder, or a factory of engines. Further keywords go to the engine,
-    as does `engine_options`, which is for those whose names the worker uses itself.
-    `max_queued` requests may wait beyond a full batch, a reader may be `max_unread` responses
-    behind, and `health` fails once a step has taken `step_timeout` seconds.
+    `model` is a factory of engines, or a model's name or folder, for which `engine` chooses
+    `"torch"`, `"vllm"` or `"transformers"`. Further keywords go to the engine, as does
+    `engine_options`, which is for those whose names the worker uses itself.
+
+    `max_queued` requests may wait beyond a full batch, and a reader may be `max_unread` responses
+    behind. `health` fails once a step has taken `step_timeout` seconds, and the worker once it has
+    taken `fatal_timeout`. `allow_updates=True` lets callers use `update_weights` and
+    `reset_prefix_cache`.
     """
+
+    _allows_updates = False
 
     def __init__(
         self,
@@ -49,17 +80,31 @@ class RpcWorker(WorkerLife):
         engine_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        limits = {"max_queued": max_queued, "max_unread": max_unread, "step_timeout": step_timeout}
+        model = checked_model(model)
+        # These two are among the options so that a factory which has such a parameter gets them.
+        fatal_timeout = None
+        if not has_parameter(model, "fatal_timeout"):
+            fatal_timeout = options.pop("fatal_timeout", None)
+        if (allow_updates := options.get("allow_updates")) is not None:
+            self._allows_updates = allow_updates is True
+        if not has_parameter(model, "allow_updates"):
+            check_type("allow_updates", options.pop("allow_updates", None) or False, bool)
+        limits = {
+            "max_queued": max_queued,
+            "max_unread": max_unread,
+            "step_timeout": step_timeout,
+            "fatal_timeout": fatal_timeout,
+        }
         for name, value in limits.items():
-            if not value > 0:
+            if value is not None and not value > 0:
                 raise ValueError(f"{name} must be above 0, not {value!r}")
-        source = EngineSource(checked_model(model), {**options, **(engine_options or {})})
-        super().__init__(source, ranks_for(source, ranks), max_unread)
+        source = EngineSource(model, {**options, **(engine_options or {})})
+        super().__init__(source, ranks_for(source, ranks), max_unread, fatal_timeout)
         self._max_queued = max_queued
         self._step_timeout = step_timeout
         self._connections: dict[Hashable, _Connection] = {}
         self._engine_endpoints: dict[str, Callable[..., Any]] = {}
-        self._engine_calls = 0
+        self._tokenizing = 0
 
     @classmethod
     def main_task(
@@ -80,10 +125,15 @@ class RpcWorker(WorkerLife):
         worker = cls(model, ranks=ranks_of_this_process(ranks), **options)
         run_rank(worker, rpc_addr, key=key, insecure=insecure, grace=grace)
 
-    def _adopt(self, engine: object) -> None:
-        self._generates = hasattr(engine, "add_request")
+    def _adopt(self, loaded: LoadedEngine) -> None:
+        self._loaded = loaded
+        self._updater = Updater(loaded, self._thread, self._requests, self._state)
+        self._tokenizer_threads = None
+        if loaded.shared_tokenizer is not None:
+            self._tokenizer_threads = TokenizerThreads(loaded.shared_tokenizer, self._prompt_pacer)
+        taken = trpc.endpoints(self).keys() - REPLACEABLE_ENDPOINTS
         self._engine_endpoints = engine_endpoints(
-            engine, self._thread, self._admit_engine_call, taken=trpc.endpoints(self)
+            loaded.engine, self._thread, self._admit_engine_call, taken
         )
 
     def _drain(self) -> None:
@@ -95,41 +145,71 @@ class RpcWorker(WorkerLife):
     def _all_endpoints(self) -> dict[str, Callable[..., Any]]:
         return {**trpc.endpoints(self), **self._engine_endpoints}
 
-    def _observe(self, observer: Callable[[Progress], None]) -> None:
-        self._requests.observers.append(observer)
+    def _observe(
+        self, on_progress: Callable[[Progress], None], on_call: Callable[[str, float], None]
+    ) -> None:
+        self._requests.observers.append(on_progress)
+        self._calls.observers.append(on_call)
 
     # Admission
 
     def _check_room(self) -> None:
         self._check_ready()
         limit = self._max_queued + self._state.latest_stats.get("maxNumActiveRequests", 0)
-        if len(self._requests) + self._engine_calls >= limit:
+        if len(self._requests) + self._calls.active + self._tokenizing >= limit:
             raise trpc.RPCOverloaded(
                 f"the worker's queue is full ({limit} requests): retry later, or raise max_queued"
             )
 
     def _check_generates(self) -> None:
         self._check_room()
-        if not self._generates:
+        if not self._loaded.generates:
             offered = ", ".join(self._engine_endpoints) or "nothing"
             raise TypeError(f"{self._source.name} generates no text; it offers {offered}")
 
+    def _check_features(self, names: Collection[str]) -> None:
+        features = self._loaded.features
+        if refused := sorted(set(names) - (BASIC_OPTIONS if features is None else features)):
+            raise ValueError(
+                f"{type(self._loaded.engine).__qualname__} does not support {', '.join(refused)}: "
+                "an engine names what it honours in supported_features"
+            )
+
+    def _check_updates(self, endpoint: str) -> None:
+        self._check_ready()
+        self._check_features([endpoint])
+        if not self._allows_updates:
+            raise refusal_of_updates("worker")
+
     @contextmanager
-    def _admit_engine_call(self) -> Iterator[None]:
+    def _admit_engine_call(self, method: str) -> Iterator[None]:
         self._check_room()
-        self._engine_calls += 1
-        try:
+        with self._calls.counting(method):
             yield
+
+    async def _tokenized_beside(
+        self, prompt: Prompt, chat_options: Mapping[str, Any] | None, *, must_fit: bool
+    ) -> list[int] | None:
+        """The prompt's tokens, or `None` if it is for the engine's thread to find them."""
+        if self._tokenizer_threads is None:
+            return None
+        self._tokenizing += 1
+        try:
+            token_ids = await self._tokenizer_threads.encode(
+                prompt, chat_options, must_fit=must_fit
+            )
         finally:
-            self._engine_calls -= 1
+            self._tokenizing -= 1
+        self._check_ready()
+        return token_ids
 
     def _connection(self) -> _Connection:
         self._check_ready()
-        call = _current_call()
+        call = current_call()
         peer = None if call is None else call.peer
         connection = self._connections.get(peer)
         if connection is None:
-            connection = self._connections[peer] = _Connection(self._state)
+            connection = self._connections[peer] = _Connection(self._state, self._event_pacer)
             if peer is not None:
                 peer.on_close(partial(self._forget_connection, peer))
         return connection
@@ -143,7 +223,7 @@ class RpcWorker(WorkerLife):
     async def setup_engine(self) -> None:
         """Load the model. Twice is fine."""
         await self._load()
-        call = _current_call()
+        call = current_call()
         if call is not None and call.server not in self._servers:
             self._attach(call.server)
             for name, handler in self._engine_endpoints.items():
@@ -152,7 +232,7 @@ class RpcWorker(WorkerLife):
     @trpc.endpoint
     async def shutdown(self) -> None:
         """Answer, then stop the server, the engine and every rank."""
-        call = _current_call()
+        call = current_call()
         self._shut_down(self._servers if call is None else [call.server, *self._servers])
 
     @trpc.endpoint
@@ -169,43 +249,57 @@ class RpcWorker(WorkerLife):
     async def info(self) -> dict[str, Any]:
         """The model, its device, context length and block size, and the number of ranks."""
         self._check_ready()
-        reported = await self._thread.call(
-            lambda engine: getattr(engine, "info", dict)(), changes_state=False
-        )
-        return {"model": self._source.name, **reported, "ranks": self._ranks.size}
+        with anyio.move_on_after(_INFO_SECONDS - self._thread.busy_for):
+            await self._thread.call(LoadedEngine.info, changes_state=False)
+        reported = self._loaded.last_info
+        # vLLM starts its own ranks, and so it alone knows their number.
+        ranks = reported.get("ranks", 1) if self._source.builtin == "vllm" else self._ranks.size
+        return {"model": self._source.name, **reported, "ranks": ranks}
 
     @trpc.endpoint
-    async def tokenize(self, prompt: Prompt) -> list[int]:
+    async def fetch_capabilities(self) -> dict[str, Any]:
+        """The engine's `supported_features`, its own endpoints, and the weights that it takes."""
+        self._check_ready()
+        features = self._loaded.features
+        return {
+            "features": None if features is None else sorted(features),
+            "endpoints": sorted(self._engine_endpoints),
+            "allow_updates": self._allows_updates,
+            "weight_shapes": self._loaded.weight_shapes,
+        }
+
+    @trpc.endpoint
+    async def tokenize(
+        self, prompt: Prompt, *, chat_options: Mapping[str, Any] | None = None
+    ) -> list[int]:
         """The token ids that `generate` would make of `prompt`."""
         self._check_ready()
-        token_ids: list[int] = await self._thread.call(
-            partial(token_ids_of, prompt), changes_state=False
-        )
+        self._check_features(options_in_use({"chat_options": chat_options}))
+        check_chat(prompt, chat_options)
+        token_ids = await self._tokenized_beside(prompt, chat_options, must_fit=False)
+        if token_ids is None:
+            job = partial(token_ids_of, prompt, chat_options)
+            token_ids = await self._thread.call(job, changes_state=False)
         return token_ids
 
     @trpc.endpoint
+    @spelling_out_options
     async def generate(
-        self,
-        prompt: Prompt,
-        *,
-        max_tokens: int = 256,
-        temperature: float = 1.0,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        stop: str | Sequence[str] = (),
-        ignore_eos: bool = False,
-        cache_salt: str | None = None,
-        resume_token_ids: Sequence[int] = (),
+        self, prompt: Prompt, **options: Unpack[GenerateOptions]
     ) -> AsyncIterator[Delta]:
         """Stream a delta per step for text, token ids or chat messages. Closing it aborts."""
+        used = options_in_use(options)
         self._check_generates()
-        stops = (stop,) if isinstance(stop, str) else stop
-        params = SamplingParams(max_tokens, temperature, top_k, top_p, seed, stops, ignore_eos)
+        self._check_features(used)
+        if "extra" in used:
+            check_type("extra", used["extra"], Mapping)
+        request, chat_options = request_from(options), used.get("chat_options")
+        check_chat(prompt, chat_options)
+        tokenized = await self._tokenized_beside(prompt, chat_options, must_fit=True)
 
-        def prepare(engine: Any, engine_id: int) -> GenerationRequest:
-            token_ids = token_ids_of(prompt, engine)
-            return GenerationRequest(engine_id, token_ids, params, cache_salt, resume_token_ids)
+        def prepare(engine: LoadedEngine, id: int) -> GenerationRequest:
+            token_ids = tokenized or token_ids_of(prompt, chat_options, engine)
+            return dataclasses.replace(request, id=id, prompt_token_ids=token_ids)
 
         mailbox = Mailbox()
         self._requests.add(mailbox, 0, prepare)
@@ -233,7 +327,29 @@ class RpcWorker(WorkerLife):
             raise ValueError(f"request {request.id!r} is still running: use another id")
         if mailbox.unread >= self._max_unread:
             raise trpc.RPCOverloaded(f"{mailbox.unread} responses are unread: fetch them first")
-        self._requests.add(mailbox, request.id, lambda _, id: dataclasses.replace(request, id=id))
+
+        def prepare(_: LoadedEngine, id: int) -> GenerationRequest:
+            self._check_features(options_in_use(options_of(request)))
+            return dataclasses.replace(request, id=id)
+
+        self._requests.add(mailbox, request.id, prepare)
+
+    @trpc.endpoint
+    async def update_weights(
+        self, weights: Update, *, version: WeightsVersion | None = None
+    ) -> WeightsVersion:
+        """Load a `state_dict()`, whole or in part, or a stream of its parts. Return the version.
+
+        Running requests finish on the old weights. Until then, an error changes nothing.
+        """
+        self._check_updates("update_weights")
+        return await self._updater.update(weights, version)
+
+    @trpc.endpoint
+    async def reset_prefix_cache(self) -> None:
+        """Forget every cached block."""
+        self._check_updates("reset_prefix_cache")
+        await self._thread.call(LoadedEngine.reset_prefix_cache)
 
     @trpc.endpoint
     async def abort_request(self, id: RequestId) -> None:
@@ -268,27 +384,38 @@ class RpcWorker(WorkerLife):
         return await self._connection().stats.read(timeout)
 
     @trpc.endpoint
+    async def fetch_stats_wait_async(self, timeout: float | None = None) -> list[dict[str, Any]]:
+        """The same as `fetch_stats_async`."""
+        return await self.fetch_stats_async(timeout)
+
+    @trpc.endpoint
     async def fetch_stats_loop_async(
         self, timeout: float | None = None
     ) -> AsyncIterator[list[dict[str, Any]]]:
         """Stream stats records, from the present state on. `timeout` has no effect."""
         self._check_ready()
-        async for records in self._state.stats.reader():
+        stats = self._state.stats.reader()
+        while records := await stats.read():
             yield records
 
     @trpc.endpoint
     async def fetch_kv_cache_events(self) -> list[dict[str, Any]]:
         """The cache events since this connection last asked; at first, a snapshot."""
-        connection = self._connection()
-        return connection.number(connection.events.read_nowait())
+        return await self._connection().events.poll_nowait()
 
     @trpc.endpoint
     async def fetch_kv_cache_events_async(
         self, timeout: float | None = None
     ) -> list[dict[str, Any]]:
         """Like `fetch_kv_cache_events`, but waits up to `timeout` for an event."""
-        connection = self._connection()
-        return connection.number(await connection.events.read(timeout))
+        return await self._connection().events.poll(timeout)
+
+    @trpc.endpoint
+    async def fetch_kv_cache_events_wait_async(
+        self, timeout: float | None = None
+    ) -> list[dict[str, Any]]:
+        """The same as `fetch_kv_cache_events_async`."""
+        return await self.fetch_kv_cache_events_async(timeout)
 
     @trpc.endpoint
     async def fetch_kv_cache_events_loop_async(
@@ -296,16 +423,9 @@ class RpcWorker(WorkerLife):
     ) -> AsyncIterator[list[dict[str, Any]]]:
         """Stream cache events, from a snapshot on. `timeout` has no effect."""
         self._check_ready()
-        number = EventNumbering()
-        async for events in self._state.events.reader():
-            yield number(events)
-
-
-def _current_call() -> trpc.CallContext | None:
-    try:
-        return trpc.current_call()
-    except RuntimeError:
-        return None  # An endpoint called as a plain method, in this process.
+        events = EventReader(self._state, self._event_pacer)
+        while part := await events.next_part():
+            yield part
 
 
 def _responses(news: list[News]) -> list[Response]:

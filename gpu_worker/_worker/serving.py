@@ -38,7 +38,7 @@ async def serve_until_sigterm(
         if on_drain is not None:
             on_drain()
         server.shutdown_nowait(grace)
-        await anext(signals)  # A second one has run out of patience.
+        await anext(signals)  # A second one ends the grace.
         server.shutdown_nowait()
 
     with anyio.open_signal_receiver(signal.SIGTERM) as signals:
@@ -62,6 +62,7 @@ async def serve_worker(
     """`beside(worker)` is entered after the load and left after the server has closed."""
     serve_options.setdefault("close_timeout", _CLOSE_TIMEOUT)
     await _check_address(address, serve_options)
+    worker._owns_process = True
     async with worker:
         await worker._load()
         async with beside(worker) if beside else nullcontext():

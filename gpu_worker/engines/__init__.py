@@ -5,10 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ._torch import TorchEngine
+    from ._transformers import TransformersEngine
+    from ._vllm import VllmEngine
 
-__all__ = ["TorchEngine"]
+__all__ = ["TorchEngine", "TransformersEngine", "VllmEngine"]
 
-_MODULES = {"TorchEngine": "._torch"}
+_MODULES = {
+    "TorchEngine": "._torch",
+    "TransformersEngine": "._transformers",
+    "VllmEngine": "._vllm",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """What the worker's tests do with a client, again and again."""
 
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
+from functools import partial
 
 import trpc
 from gpu_worker import GenerationRequest, RpcWorker, SamplingParams
@@ -9,13 +10,16 @@ from .scripted_engine import ScriptedEngine
 
 
 @asynccontextmanager
-async def scripted(**options):
+async def connected(model, **options):
     """A client of a worker that runs in this process, behind a real socket."""
-    async with RpcWorker(ScriptedEngine, **options) as worker:
+    async with RpcWorker(model, **options) as worker:
         async with trpc.serve(worker, "tcp://127.0.0.1:0") as server:
             async with trpc.connect(server.address) as llm:
                 await llm.setup_engine()
                 yield llm, server.address
+
+
+scripted = partial(connected, ScriptedEngine)
 
 
 def request(id, max_tokens=3, prompt=b"x"):
@@ -31,9 +35,10 @@ async def tokens_of(llm, prompt, **options):
 
 
 async def stats_when(llm, condition):
-    async for records in llm.fetch_stats_loop_async():
-        if condition(records[-1]):
-            return records[-1]
+    async with aclosing(aiter(llm.fetch_stats_loop_async())) as stats:
+        async for records in stats:
+            if condition(records[-1]):
+                return records[-1]
     raise AssertionError("the stats ended first")
 
 

@@ -13,15 +13,14 @@ SCRIPTED = ["--engine", "tests.worker.scripted_engine:ScriptedEngine"]
 
 
 def run(*args, **options):
-    return subprocess.run(
-        [*GPU_WORKER, *map(str, args)], cwd=ROOT, capture_output=True, encoding="utf-8", **options
-    )
+    options = {"cwd": ROOT, "capture_output": True, "encoding": "utf-8", **options}
+    return subprocess.run([*GPU_WORKER, *map(str, args)], **options)
 
 
 @contextmanager
 def started(*args, command=GPU_WORKER, **options):
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
-    with subprocess.Popen([*command, *map(str, args)], cwd=ROOT, text=True, **options) as process:
+    options = {"cwd": ROOT, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+    with subprocess.Popen([*command, *map(str, args)], text=True, **options) as process:
         try:
             yield process
         finally:

@@ -104,15 +104,7 @@ class Clashing:
     def shutdown(self): ...
 
 
-class Asynchronous:
-    @trpc.endpoint
-    async def add(self): ...
-
-
-@pytest.mark.parametrize(
-    ("engine", "message"), [(Clashing, "rename Clashing.shutdown"), (Asynchronous, "not `async")]
-)
-async def test_an_endpoint_that_cannot_be_served_fails_the_load(engine, message):
-    with pytest.raises((ValueError, TypeError), match=message):
-        async with RpcWorker(engine) as worker:
+async def test_an_endpoint_that_takes_the_name_of_the_workers_fails_the_load():
+    with pytest.raises(ValueError, match=r"rename Clashing\.shutdown"):
+        async with RpcWorker(Clashing) as worker:
             await worker.setup_engine()

@@ -1,6 +1,8 @@
+import runpy
 import socket
 import subprocess
 import sys
+from argparse import Namespace
 
 import pytest
 
@@ -118,3 +120,13 @@ def test_the_embeddings_example_batches_callers_and_finds_the_related_sentence()
     assert int(last_word_of(lines, "8 calls")) < 8
     assert lines[2].endswith("Early locomotives were powered by steam.")
     assert float(lines[2].split()[0]) > 0.5 > float(lines[3].split()[0])
+
+
+async def test_in_the_training_loop_the_reward_rises_and_the_workers_keep_up(tiny_llama, capsys):
+    main = runpy.run_path(ROOT / "examples/rl_loop.py")["main"]
+    await main(Namespace(model=tiny_llama, steps=16, learning_rate=0.02))
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert [row[4] for row in rows] == ["None", *map(str, range(1, 16))]
+    assert max(float(row[6]) for row in rows) < 2e-3
+    rewards = [float(row[8]) for row in rows]
+    assert sum(rewards[-3:]) > 3 * sum(rewards[:3]) > 0

@@ -12,6 +12,7 @@ import trpc
 
 from .clients import deltas_of, tokens_of
 from .processes import ends_within, run, serving
+from .scoring import assert_scored_as, load_model, perturbed
 from .scripted_engine import RankedEngine
 from .tiny_models import reference_tokens
 
@@ -43,11 +44,15 @@ def torchrun():
     ]
 
 
-async def test_two_ranks_give_the_tokens_of_transformers(tiny_llama):
+async def test_two_ranks_give_the_tokens_of_transformers_before_and_after_an_update(tiny_llama):
     async with gpu_worker.launch(tiny_llama, ranks=2, device="cpu", kv_blocks=32) as llm:
         assert (await llm.info())["ranks"] == 2
         prompt = await llm.tokenize("The steam engine turns heat into motion.")
         tokens = await tokens_of(llm, prompt, max_tokens=16, temperature=0, ignore_eos=True)
+        trained = load_model(tiny_llama)
+        await llm.update_weights(perturbed(trained, 0))
+        options = {"max_tokens": 4, "temperature": 0, "logprobs": 2, "prompt_logprobs": 2}
+        assert_scored_as(trained, prompt, await deltas_of(llm, prompt, **options), top=2)
     assert tokens == reference_tokens(tiny_llama, prompt, 16, ignore_eos=True)
 
 

@@ -1,12 +1,17 @@
 import random
 
+import anyio
 import pytest
 
+import gpu_worker
 import trpc
+from gpu_worker import RpcWorker
 from gpu_worker._kv.mirror import CacheMirror
 from gpu_worker._worker.feed import Feed
 
-from .clients import scripted, stats_when, tokens_of
+from .clients import connected, request, scripted, stats_when, tokens_of, until_live
+from .fleet.sources import Recorder, source
+from .scripted_engine import ScriptedEngine
 
 
 def stored(parent, *hashes, **extra):
@@ -100,7 +105,7 @@ def test_a_snapshot_puts_a_parent_that_came_back_before_its_child():
     mirror = CacheMirror()
     for data in [stored(None, 1, 2), {"type": "removed", "block_hashes": [1]}, stored(None, 1)]:
         mirror.apply({"event_id": 0, "data": data})
-    assert [event["data"] for event in mirror.snapshot()[1:]] == [stored(None, 1, 2)]
+    assert [event["data"] for event in mirror.snapshot()][1:] == [stored(None, 1, 2)]
 
 
 def test_a_long_chain_is_cut_into_events_that_join_up():
@@ -151,3 +156,68 @@ async def test_stats_that_nobody_read_are_not_kept():
         await llm.fetch_stats()
         await tokens_of(llm, "x", max_tokens=1500)
         assert await llm.fetch_stats() == [await stats_when(llm, bool)]
+
+
+async def test_readers_that_join_a_large_cache_get_it_in_parts_with_a_step_between(monkeypatch):
+    monkeypatch.setattr("gpu_worker._worker.pacer._LONGEST_WAIT", 3600)
+    truth, steps = Replay(), []
+    records = [stored(None, *range(n, n + 100)) for n in range(1, 10_000, 100)]
+    news = [{"type": "removed", "block_hashes": [100]}, stored(None, 10**6)]
+    truth.apply({"event_id": 0, "data": data} for data in records + news)
+
+    async def follow():
+        replay, events = Replay(), worker.fetch_kv_cache_events_loop_async()
+        replay.apply(await anext(events))
+        joined.append(replay)
+        while 10**6 not in replay.blocks:
+            part = await anext(events)
+            assert sum(len(event["data"].get("blocks", ())) for event in part) <= 1024 + 100
+            if len(part) > 10:
+                steps.append(worker._state.latest_stats["iter"])
+            replay.apply(part)
+        await events.aclose()
+
+    joined = []
+    async with RpcWorker(ScriptedEngine, steps=0) as worker, anyio.create_task_group() as tasks:
+        await worker.setup_engine()
+        own = worker._all_endpoints()
+        await own["emit"](records)
+        await worker.submit(request(0, 10**9))
+        await until_live(worker, 1)
+        for _ in range(2):
+            tasks.start_soon(follow)
+        await anyio.wait_all_tasks_blocked()
+        assert len(steps) == 1
+        await own["emit"](news)
+        await own["allow"](None)
+    assert [replay.blocks for replay in joined] == [truth.blocks] * 2
+    assert len(set(steps)) == len(steps) == 16
+
+
+async def test_only_the_events_of_the_largest_window_are_kept_and_published():
+    created = {"type": "created", "num_blocks_per_cache_level": [8]}
+    removed = {"type": "removed", "block_hashes": [1]}
+    events = [
+        {"event_id": n, "window_size": size, "data": data}
+        for n, (size, data) in enumerate(
+            [
+                (16, created),
+                (16, stored(None, 7)),
+                (4096, stored(None, 1, 2)),
+                (16, created),
+                (16, removed),
+            ]
+        )
+    ]
+
+    class Windows(ScriptedEngine):
+        def take_kv_cache_events(self):
+            return events if super().take_kv_cache_events() else []
+
+    replay, sink = Replay(), Recorder()
+    async with connected(Windows) as (llm, _):
+        replay.apply(await llm.fetch_kv_cache_events_wait_async(timeout=0))
+        assert await llm.fetch_stats_wait_async(timeout=0)
+    assert list(replay.blocks) == [1, 2]
+    await gpu_worker.publish_blocks(source(events), sink, block_size=2)
+    assert [call[0] for call in sink.calls] == ["cleared", "stored", "cleared", "stored"]

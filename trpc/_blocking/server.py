@@ -56,7 +56,7 @@ class RPCServer:
             raise RuntimeError("this server has no address yet; call bind() first")
         return self.__listener.address
 
-    def bind(self, address: str) -> None:
+    def bind(self, address: str = "tcp://127.0.0.1:5555") -> None:
         with self.__lock:
             self.__check_not_shut_down()
             if self.__listener is not None:
@@ -88,7 +88,11 @@ class RPCServer:
     def register_function(self, func: Callable[..., Any], name: str | None = None) -> None:
         self.__offer([name_function(func, name)])
 
-    def register_instance(self, obj: object) -> None:
+    def register_instance(self, obj: object = None, *, instance: object = None) -> None:
+        """Offer an object's methods. `instance` is TensorRT-LLM's name for `obj`."""
+        if obj is not None and instance is not None:
+            raise TypeError("register_instance takes one object: give obj or instance, not both")
+        obj = instance if obj is None else obj
         # A subclass that serves itself must not offer `bind`, `register_function` and the like.
         own = vars(RPCServer).keys() - {"shutdown"} if isinstance(obj, RPCServer) else ()
         self.__offer(handler for handler in handlers_of(obj) if handler.name not in own)

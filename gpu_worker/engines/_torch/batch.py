@@ -10,7 +10,7 @@ class Chunk(NamedTuple):
     token_ids: list[int]
     start: int  # The position of the first of them.
     blocks: list[int]  # The sequence's blocks, up to the one that takes the last of them.
-    wants_logits: bool
+    logits: int  # How many of its tokens, counting from the last, need their logits.
 
     @property
     def end(self) -> int:
@@ -20,8 +20,8 @@ class Chunk(NamedTuple):
 def flatten(batch: list[Chunk]) -> list[int]:
     """The batch as plain integers, which a collective can carry."""
     numbers = [len(batch)]
-    for token_ids, start, blocks, wants_logits in batch:
-        numbers += [start, int(wants_logits), len(token_ids), len(blocks), *token_ids, *blocks]
+    for token_ids, start, blocks, logits in batch:
+        numbers += [start, int(logits), len(token_ids), len(blocks), *token_ids, *blocks]
     return numbers
 
 
@@ -29,7 +29,7 @@ def unflatten(numbers: list[int]) -> list[Chunk]:
     rest = iter(numbers)
     batch = []
     for _ in range(next(rest)):
-        start, wants_logits, num_tokens, num_blocks = islice(rest, 4)
+        start, logits, num_tokens, num_blocks = islice(rest, 4)
         token_ids, blocks = list(islice(rest, num_tokens)), list(islice(rest, num_blocks))
-        batch.append(Chunk(token_ids, start, blocks, bool(wants_logits)))
+        batch.append(Chunk(token_ids, start, blocks, logits))
     return batch

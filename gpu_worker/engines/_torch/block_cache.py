@@ -20,6 +20,8 @@ class BlockTable:
     blocks: list[int] = field(default_factory=list)
     # How many of `blocks`, from the first, are in the prefix cache.
     published: int = 0
+    # The cache was reset under the sequence, so it offers no more of its blocks.
+    private: bool = False
     # Of the sequence's full blocks, as far as they have been needed. They outlive a pause.
     hashes: list[int] = field(default_factory=list)
 
@@ -47,13 +49,13 @@ class BlockCache:
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
 
-    def admit(self, table: BlockTable, token_ids: Sequence[int]) -> int | None:
+    def admit(self, table: BlockTable, token_ids: Sequence[int], needed: int) -> int | None:
         """Give an empty table room for `token_ids`, and return how many of them are cached.
 
+        Those from position `needed` on are computed in any case, since their logits are needed.
         Returns `None`, and changes nothing, if there is no room.
         """
-        # The last token is always computed, since its logits are needed.
-        reusable = (len(token_ids) - 1) // self.block_size
+        reusable = needed // self.block_size
         hits: list[int] = []
         for index in range(reusable):
             wanted = self._describe(table, token_ids, index)
@@ -87,6 +89,8 @@ class BlockCache:
         This comes before the step that fills them, so that requests which arrive together share
         their prefix: each layer writes all its keys and values before it reads any.
         """
+        if table.private:
+            return
         for index in range(table.published, num_tokens // self.block_size):
             content = self._describe(table, token_ids, index)
             own = table.blocks[index]
@@ -112,10 +116,20 @@ class BlockCache:
         self._let_go(reversed(table.blocks))
         table.blocks = []
         table.published = 0
+        table.private = False
 
     def evict_unheld(self) -> None:
         while self._evictable:
             self._empty.append(self._evict())
+
+    def reset(self, tables: Iterable[BlockTable]) -> None:
+        """Forget every cached block. `tables` are those that hold any, and they keep theirs."""
+        for table in tables:
+            table.private = True
+        self._empty += self._evictable
+        for forgotten in (self._evictable, self._cached, self._by_hash):
+            forgotten.clear()
+        self.events.start_over()
 
     def _describe(self, table: BlockTable, token_ids: Sequence[int], index: int) -> CachedBlock:
         tokens = tuple(token_ids[index * self.block_size : (index + 1) * self.block_size])

@@ -31,6 +31,11 @@ class CacheEvents:
     def removed(self, block: CachedBlock) -> None:
         self._note(False, block)
 
+    def start_over(self) -> None:
+        """Readers are next told to forget all, and then what the cache holds."""
+        self._changes.clear()
+        self._snapshot_due = True
+
     def take(self) -> list[dict[str, Any]]:
         changes, self._changes = self._changes, []
         records: list[dict[str, Any]] = []
@@ -46,8 +51,7 @@ class CacheEvents:
 
     def _note(self, is_stored: bool, block: CachedBlock) -> None:
         if len(self._changes) >= self._limit:
-            self._changes.clear()
-            self._snapshot_due = True
+            self.start_over()
         if not self._snapshot_due:
             self._changes.append((is_stored, block))
 

@@ -5,11 +5,11 @@ import os
 import torch
 
 from ..._types import SamplingParams
+from .._sampling import Draw, sample
 from .batch import Chunk
 from .kv_memory import KVMemory
 from .loading import LoadedModel
 from .runner import ModelRunner
-from .sampling import Draw, sample
 
 _CPU_CACHE_BYTES = 4 << 30
 # The rest of a GPU's free memory covers fragmentation and the libraries' workspaces.
@@ -53,5 +53,5 @@ def run_largest_step(
     end = model.context_length
     blocks = [0] * -(-end // block_size)
     lengths = [min(prefill_chunk, end)] + [1] * max_batch
-    logits = runner.run([Chunk([0] * length, end - length, blocks, True) for length in lengths])
+    logits = runner.run([Chunk([0] * length, end - length, blocks, 1) for length in lengths])
     sample(logits, [Draw(SamplingParams(top_k=2, top_p=0.9), 0, end)] * len(lengths))

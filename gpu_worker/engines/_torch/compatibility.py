@@ -64,10 +64,10 @@ def adopt_paged_attention(model: Any, device: torch.device) -> KVShape:
     model.set_attn_implementation(IMPLEMENTATION)
     shape = _survey(model, device)
     runner = ModelRunner(model, KVMemory(shape, 3, 4, device))
-    runner.run([Chunk(token_ids[:3], 0, [2], False)])
+    runner.run([Chunk(token_ids[:3], 0, [2], 0)])
     # A stranger goes first in the row, to show up a layer that mixes tokens outside attention.
-    stranger = Chunk(token_ids[:-3:-1], 0, [1], False)
-    actual = runner.run([stranger, Chunk(token_ids[3:], 3, [2, 0], True)])[0].float()
+    stranger = Chunk(token_ids[:-3:-1], 0, [1], 0)
+    actual = runner.run([stranger, Chunk(token_ids[3:], 3, [2, 0], 1)])[0].float()
     wanted = expected[0, -1].float()
     if not wanted.isfinite().all():
         raise ValueError(f"its logits are not finite in {shape.dtype}")

@@ -3,24 +3,30 @@
 import logging
 import os
 import time
+from collections.abc import Mapping, Set
+from itertools import accumulate
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from ..._text.tokenizer import Prompt
-from ..._types import Delta, GenerationRequest, RequestId
-from ..._validation import check_count, check_request, check_type
+from ..._options import FEATURES
+from ..._types import Delta, GenerationRequest, RequestId, Weights
+from ..._validation import check_count, check_counts, check_request, check_type
+from .._builtin import BuiltinEngine
+from .._device import choose_device, gpu_memory_in_use
+from .._sampling import sample
 from .batch import Chunk
 from .block_cache import BlockCache
 from .cache_size import blocks_that_fit
-from .device import choose_device, gpu_memory_in_use
 from .kv_memory import KVMemory
 from .loading import load
-from .ranks import Ranks
+from .logprobs import Score, score
+from .ranks import Ranks, Weight
 from .runner import ModelRunner
-from .sampling import Draw, sample
 from .scheduler import Plan, Scheduler
 from .sequence import Sequence
+from .weights import WeightLoader
 
 logger = logging.getLogger("gpu_worker")
 
@@ -28,7 +34,7 @@ logger = logging.getLogger("gpu_worker")
 _PREFILL_CHUNK = {"cpu": 256, "cuda": 2048}
 
 
-class TorchEngine:
+class TorchEngine(BuiltinEngine):
     """Continuous batching over a paged prefix cache, for a causal model from transformers.
 
     If torch.distributed is initialised, every rank must make one with the same arguments. Rank 0
@@ -46,6 +52,8 @@ class TorchEngine:
         context_length: The most tokens in a request, output included. By default the model's.
     """
 
+    supported_features: Set[str] = FEATURES - {"extra"}
+
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -61,13 +69,9 @@ class TorchEngine:
         check_type("model", model, str, os.PathLike)
         check_count("max_batch", max_batch)
         check_count("block_size", block_size)
-        for name, count in [
-            ("kv_blocks", kv_blocks),
-            ("prefill_chunk", prefill_chunk),
-            ("context_length", context_length),
-        ]:
-            if count is not None:
-                check_count(name, count)
+        check_counts(
+            kv_blocks=kv_blocks, prefill_chunk=prefill_chunk, context_length=context_length
+        )
         self._name = os.fspath(model)
         self._ranks = Ranks()
         self._device = choose_device(device, self._ranks.local_rank)
@@ -79,7 +83,8 @@ class TorchEngine:
         self._tokenizer = loaded.tokenizer
         self._vocab_size = loaded.vocab_size
         self._context_length = loaded.context_length
-        self._eos_token_ids = loaded.eos_token_ids
+        self._layout = loaded.weights.layout
+        self._weights: WeightLoader | None = loaded.weights
         self._dtype = str(loaded.kv_shape.dtype).removeprefix("torch.")
         prefill_chunk = prefill_chunk or _PREFILL_CHUNK[self._device.type]
         if kv_blocks is None:
@@ -100,10 +105,6 @@ class TorchEngine:
         self._ranks_in_step = False
         logger.info("%s is ready: %s, %d blocks of cache", self._name, self._dtype, kv_blocks)
 
-    def tokenize(self, prompt: Prompt) -> list[int]:
-        """Token ids for text, for chat messages (through the chat template), or for token ids."""
-        return self._tokenizer.encode(prompt)
-
     def info(self) -> dict[str, Any]:
         return {
             "model": self._name,
@@ -121,18 +122,17 @@ class TorchEngine:
         check_request(request, self._vocab_size, self._context_length)
         if request.id in self._scheduler or request.id in self._complete:
             raise ValueError(f"request id {request.id!r} is already in use: choose another")
-        sequence = Sequence(
-            request, self._tokenizer.decode, self._eos_token_ids, self._context_length
-        )
-        if sequence.finish_reason:
-            self._complete[request.id] = Delta("", [], sequence.finish_reason)
+        sequence = Sequence(request, self._tokenizer, self._context_length)
+        answer = sequence.answer
+        if answer.finish_reason:
+            self._complete[request.id] = Delta("", [], answer.finish_reason)
             return
-        # The last token is never fed back, so it takes no room.
+        # The last token of output is never fed back, so it takes no room.
         capacity = self._cache.num_blocks * self._cache.block_size
-        if sequence.max_length - 1 > capacity:
+        if sequence.prompt_length + max(0, answer.max_length - 1) > capacity:
             raise ValueError(
                 f"the request is too long for the cache: the prompt has {sequence.prompt_length} "
-                f"tokens and the output may have {sequence.max_length - sequence.prompt_length}, "
+                f"tokens and the output may have {answer.max_length}, "
                 f"but the cache holds {capacity}. Shorten the prompt, lower max_tokens, or raise "
                 "kv_blocks"
             )
@@ -155,9 +155,11 @@ class TorchEngine:
         if plan.batch:
             logits = self._run_on_all_ranks(runner, plan.batch)
             self._cache.release_duplicates()
-            draws = [Draw(each.params, each.seed, len(each.token_ids)) for each in plan.sampled]
-            for sequence, token_id in zip(plan.sampled, sample(logits, draws), strict=True):
-                results[sequence.id] = self._hand_out(sequence, token_id)
+            sampled, logits = _score_prompts(plan, logits)
+            token_ids = sample(logits, [sequence.next_draw() for sequence in sampled])
+            scores = _score_outputs(sampled, logits, token_ids)
+            for row, (sequence, token_id) in enumerate(zip(sampled, token_ids, strict=True)):
+                results[sequence.id] = self._hand_out(sequence, token_id, scores.get(row))
         self._steps += 1
         self._last_plan = plan
         self._last_step_seconds = time.perf_counter() - started
@@ -168,8 +170,31 @@ class TorchEngine:
         runner = self._open_runner()
         if not self._ranks.rank:
             raise RuntimeError("rank 0 leads: follow() is for the other ranks")
-        while (batch := self._ranks.receive()) is not None:
-            runner.run(batch)
+        while (order := self._ranks.receive()) is not None:
+            if isinstance(order, Weight):
+                name = self._layout.tensors[order.number]
+                self._load_weight(name, order.values.view(self._layout.shapes[name]))
+            else:
+                runner.run(order)
+
+    def weight_shapes(self) -> Mapping[str, tuple[int, ...]]:
+        return self._layout.shapes
+
+    def prepare_weights(self, weights: Weights) -> Weights:
+        return self._layout.checked(weights)
+
+    def update_weights(self, weights: Weights) -> None:
+        """Load what `prepare_weights` returned, on every rank. No request may be running."""
+        self._open_runner()
+        self._ranks_in_step = True
+        for number, name in enumerate(self._layout.tensors):
+            if name in weights:
+                self._ranks.send_weight(number, weights[name])
+                self._load_weight(name, weights[name])
+        self._ranks_in_step = False
+
+    def reset_prefix_cache(self) -> None:
+        self._cache.reset(sequence.table for sequence in self._scheduler.running.values())
 
     def stats(self) -> dict[str, Any]:
         """The counts of scheduled work are the last step's, or 0 if no request is left of it."""
@@ -215,7 +240,7 @@ class TorchEngine:
 
     def close(self) -> None:
         """Release the model and the cache, and let the other ranks go. Twice is fine."""
-        self._runner = None
+        self._runner = self._weights = None
         self._complete.clear()
         self._scheduler.clear()
         # After a step that failed, the followers are in its collectives and would never hear.
@@ -228,14 +253,20 @@ class TorchEngine:
             raise RuntimeError(f"the engine for {self._name!r} is closed")
         return self._runner
 
-    def _run_on_all_ranks(self, runner: ModelRunner, batch: list[Chunk]) -> torch.Tensor:
+    def _load_weight(self, name: str, tensor: Tensor) -> None:
+        assert self._weights is not None
+        self._weights.load(name, tensor)
+
+    def _run_on_all_ranks(self, runner: ModelRunner, batch: list[Chunk]) -> Tensor:
         self._ranks_in_step = True
         self._ranks.send(batch)
         logits = runner.run(batch)
         self._ranks_in_step = False
         return logits
 
-    def _hand_out(self, sequence: Sequence, token_id: int | None) -> Delta | Exception:
+    def _hand_out(
+        self, sequence: Sequence, token_id: int | None, score: Score | None
+    ) -> Delta | Exception:
         if token_id is None:
             self._scheduler.remove(sequence.id)
             # A NaN spreads to the earlier tokens of its chunk, which others would go on reusing.
@@ -244,9 +275,44 @@ class TorchEngine:
                 f"the model's logits for token {len(sequence.token_ids)} are not finite in "
                 f"{self._dtype}: serve it in bfloat16 or float32, or check its weights"
             )
-        delta = sequence.append(token_id)
-        self._generated_tokens += 1
+        delta = sequence.append(token_id, score)
+        self._generated_tokens += len(delta.token_ids)
         if delta.finish_reason:
             self._scheduler.remove(sequence.id)
             self._completed_requests += 1
         return delta
+
+
+def _score_prompts(plan: Plan, logits: Tensor) -> tuple[list[Sequence], Tensor]:
+    """Use up the rows that score prompts. Return the sequences that get a token, and their rows."""
+    sampled, rows = [], []
+    ends = accumulate(chunk.logits for chunk in plan.batch)
+    for sequence, chunk, end in zip(plan.sequences, plan.batch, ends, strict=True):
+        if sequence.prompt_scores is not None:
+            # A position's logits score the token after it.
+            first = chunk.end - chunk.logits + 1
+            if targets := sequence.token_ids[first : min(chunk.end + 1, sequence.prompt_length)]:
+                own = logits[end - chunk.logits : end][: len(targets)]
+                counts = [sequence.params.prompt_logprobs or 0] * len(targets)
+                sequence.prompt_scores += score(own, targets, counts)
+        if chunk.end == len(sequence.token_ids):
+            sampled.append(sequence)
+            rows.append(end - 1)
+    return sampled, logits if len(rows) == len(logits) else logits[rows]
+
+
+def _score_outputs(
+    sampled: list[Sequence], logits: Tensor, token_ids: list[int | None]
+) -> dict[int, Score]:
+    """By row, for the sequences that asked."""
+    counts = {
+        row: sequence.params.logprobs
+        for row, sequence in enumerate(sampled)
+        if sequence.params.logprobs is not None
+    }
+    if not counts:
+        return {}
+    chosen = [token_ids[row] or 0 for row in counts]
+    return dict(
+        zip(counts, score(logits[list(counts)], chosen, list(counts.values())), strict=True)
+    )

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from .weights import transposed
+
 Kernel = Callable[[Tensor, Tensor], Tensor]
 
 # Mostly not round numbers, which flatter some kernels: a batch can have any size.
@@ -65,8 +67,7 @@ def replace_linear_layers(model: nn.Module) -> None:
             if type(child) is nn.Linear:
                 setattr(parent, name, Linear(child.weight, child.bias))
             elif type(child) is Conv1D:
-                weight = nn.Parameter(child.weight.T.contiguous(), requires_grad=False)
-                setattr(parent, name, Linear(weight, child.bias))
+                setattr(parent, name, Linear(transposed(child.weight), child.bias))
 
 
 @torch.inference_mode()

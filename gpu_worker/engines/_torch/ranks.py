@@ -1,11 +1,13 @@
-"""How rank 0 tells the other ranks what to compute."""
+"""How rank 0 tells the other ranks what to compute, and gives them new weights."""
 
 import logging
 import os
 from datetime import timedelta
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from .batch import Chunk, flatten, unflatten
 
@@ -14,7 +16,15 @@ logger = logging.getLogger("gpu_worker")
 # Followers wait for the next batch however long the server is idle. A dead peer still wakes them:
 # its sockets close.
 _IDLE_TIMEOUT = timedelta(days=3650)
-_STOP = 0
+# Each order starts with a number: one of these, or else the length of a batch.
+_STOP, _WEIGHT = 0, -1
+# A weight travels as its bytes, since gloo does not know every dtype. This list names its dtype.
+_DTYPES = sorted({kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}, key=str)
+
+
+class Weight(NamedTuple):
+    number: int  # Among the model's tensors.
+    values: Tensor  # Flat.
 
 
 class Ranks:
@@ -43,10 +53,21 @@ class Ranks:
             self._broadcast([len(numbers)])
             self._broadcast(numbers)
 
-    def receive(self) -> list[Chunk] | None:
-        """The next batch, or `None` when rank 0 has closed."""
-        [length] = self._broadcast([0])
-        return None if length == _STOP else unflatten(self._broadcast([0] * length))
+    def send_weight(self, number: int, tensor: Tensor) -> None:
+        if self._group is not None:
+            self._broadcast([_WEIGHT])
+            self._broadcast([number, _DTYPES.index(tensor.dtype), tensor.numel()])
+            dist.broadcast(tensor.contiguous().view(-1).view(torch.uint8), 0, self._group)
+
+    def receive(self) -> list[Chunk] | Weight | None:
+        """The next batch or weight, or `None` when rank 0 has closed."""
+        [order] = self._broadcast([0])
+        if order == _WEIGHT:
+            number, dtype, size = self._broadcast([0, 0, 0])
+            values = torch.empty(size, dtype=_DTYPES[dtype])
+            dist.broadcast(values.view(torch.uint8), 0, self._group)
+            return Weight(number, values)
+        return None if order == _STOP else unflatten(self._broadcast([0] * order))
 
     def close(self, *, tell_followers: bool) -> None:
         if self._group is None:

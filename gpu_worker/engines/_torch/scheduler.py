@@ -8,12 +8,15 @@ from .batch import Chunk
 from .block_cache import BlockCache
 from .sequence import Sequence
 
+# Scoring a prompt takes a row of logits for each token, and each row is as wide as the vocabulary.
+_MAX_SCORED_TOKENS = 256
+
 
 @dataclass(slots=True)
 class Plan:
     batch: list[Chunk] = field(default_factory=list)
-    # The sequences that get a token, in the order of the batch.
-    sampled: list[Sequence] = field(default_factory=list)
+    sequences: list[Sequence] = field(default_factory=list)  # One for each chunk.
+    scored_tokens: int = 0
     prefill_requests: int = 0
     prefill_tokens: int = 0
 
@@ -59,9 +62,12 @@ class Scheduler:
                     sequence.prompt_length <= sequence.computed == len(sequence.token_ids) - 1
                 )
                 self._advance(sequence, plan, prefill=not decoding)
-        while plan.prefill_tokens < self._prefill_chunk and (admitted := self._admit_next()):
+        while self._has_budget(plan) and (admitted := self._admit_next()):
             self._advance(admitted, plan, prefill=True)
         return plan
+
+    def _has_budget(self, plan: Plan) -> bool:
+        return plan.prefill_tokens < self._prefill_chunk and plan.scored_tokens < _MAX_SCORED_TOKENS
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Pause the newest sequences until this one fits. Return whether it is still running."""
@@ -80,7 +86,7 @@ class Scheduler:
         if not waiting or len(self.running) >= self.max_batch:
             return None
         sequence = next(iter(waiting.values()))
-        cached = self._cache.admit(sequence.table, sequence.token_ids)
+        cached = self._cache.admit(sequence.table, sequence.token_ids, sequence.first_logits_needed)
         if cached is None:
             return None
         self.running[sequence.id] = waiting.pop(sequence.id)
@@ -94,14 +100,16 @@ class Scheduler:
 
     def _advance(self, sequence: Sequence, plan: Plan, *, prefill: bool) -> None:
         start, end = sequence.computed, len(sequence.token_ids)
+        needed = max(start, sequence.first_logits_needed)
         if prefill:
             end = min(end, start + self._prefill_chunk - plan.prefill_tokens)
+            if sequence.prompt_scores is not None:
+                end = min(end, needed + _MAX_SCORED_TOKENS - plan.scored_tokens)
+                plan.scored_tokens += max(0, end - needed)
             plan.prefill_requests += 1
             plan.prefill_tokens += end - start
-        caught_up = end == len(sequence.token_ids)
         blocks = sequence.table.blocks[: self._cache.blocks_for(end)]
-        plan.batch.append(Chunk(sequence.token_ids[start:end], start, blocks, caught_up))
-        if caught_up:
-            plan.sampled.append(sequence)
+        plan.batch.append(Chunk(sequence.token_ids[start:end], start, blocks, max(0, end - needed)))
+        plan.sequences.append(sequence)
         sequence.computed = end
         self._cache.publish(sequence.table, sequence.token_ids, end)

@@ -1,56 +1,67 @@
-"""One request inside the engine: its tokens so far, its blocks, and when it is finished."""
+"""One request inside the engine: its tokens so far, its blocks, and what it has to report."""
 
-import secrets
-from collections.abc import Collection
-
-from ..._text.incremental import Decode, IncrementalText, StopStrings
-from ..._types import Delta, FinishReason, GenerationRequest
+from ..._text.answer import Answer, Vocabulary
+from ..._types import Delta, GenerationRequest
+from .._sampling import Draw, seed_for
 from .block_cache import BlockTable
+from .logprobs import Score
 
 
 class Sequence:
     def __init__(
-        self,
-        request: GenerationRequest,
-        decode: Decode,
-        eos_token_ids: Collection[int],
-        context_length: int,
+        self, request: GenerationRequest, vocabulary: Vocabulary, context_length: int
     ) -> None:
         self.id = request.id
         self.params = params = request.sampling_params
-        self.seed = secrets.randbits(64) if params.seed is None else params.seed
-        self.token_ids = list(request.prompt_token_ids)
-        self.prompt_length = len(self.token_ids)
-        self.max_length = min(self.prompt_length + params.max_tokens, context_length)
+        self.prompt_length = len(request.prompt_token_ids)
+        self.answer = Answer(request, vocabulary, context_length - self.prompt_length)
+        self.token_ids = [
+            *request.prompt_token_ids,
+            *request.resume_token_ids[: self.answer.length],
+        ]
         self.table = BlockTable(request.cache_salt)
         # How many tokens have keys and values in the cache, once the scheduled step has run.
         self.computed = 0
         self.started = False
         self.cached_tokens = 0
-        self.finish_reason: FinishReason | None = None
-        self._eos_token_ids = () if params.ignore_eos else eos_token_ids
-        self._text = IncrementalText(decode, self.token_ids)
-        self._stops = StopStrings(params.stop)
-        # Replaying leaves the same text held back as the engine that made these tokens had.
-        for token_id in request.resume_token_ids:
-            if self.append(token_id).finish_reason:
-                break
+        # For the prompt's tokens from the second on, until the first delta takes them.
+        self.prompt_scores: list[Score] | None = None if params.prompt_logprobs is None else []
+        self._seed = seed_for(params)
+        self._eos_token_ids = vocabulary.eos_token_ids
 
-    def append(self, token_id: int) -> Delta:
+    @property
+    def first_logits_needed(self) -> int:
+        """The first position whose logits are still needed. No cache can stand in for it."""
+        if self.prompt_scores is None or len(self.prompt_scores) == self.prompt_length - 1:
+            return len(self.token_ids) - 1
+        return len(self.prompt_scores)
+
+    def next_draw(self) -> Draw:
+        return Draw(
+            self.params,
+            self._seed,
+            len(self.token_ids),
+            self.token_ids,
+            self.prompt_length,
+            self._eos_token_ids,
+        )
+
+    def append(self, token_id: int, score: Score | None = None) -> Delta:
         """Add one token of output, and return what the caller gets for it."""
-        self.token_ids.append(token_id)
-        text = ""
-        if token_id in self._eos_token_ids:
-            self.finish_reason = "stop"
-        else:
-            text = self._text.add(token_id)
-            if len(self.token_ids) >= self.max_length:
-                self.finish_reason = "length"
-        if self.finish_reason:
-            text += self._text.flush()
-        text, stopped = self._stops.add(text)
-        if stopped:
-            self.finish_reason = "stop"
-        elif self.finish_reason:
-            text += self._stops.flush()
-        return Delta(text, [token_id], self.finish_reason, self.cached_tokens)
+        answer, prompt = self.answer, self.prompt_scores
+        self.prompt_scores = None
+        if answer.max_length:
+            self.token_ids.append(token_id)
+            text, token_ids = answer.append(token_id), [token_id]
+        else:  # The request only scores its prompt.
+            text, token_ids = answer.finish("length"), []
+        return Delta(
+            text,
+            token_ids,
+            answer.finish_reason,
+            self.cached_tokens,
+            logprobs=None if score is None else [score.logprob for _ in token_ids],
+            top_logprobs=None if score is None else [score.top for _ in token_ids],
+            prompt_logprobs=None if prompt is None else [None, *(s.logprob for s in prompt)],
+            prompt_top_logprobs=None if prompt is None else [None, *(s.top for s in prompt)],
+        )

@@ -4,7 +4,6 @@ Shares need not be equal: three key heads go two and one. With more ranks than k
 head is copied to several ranks, which divide its query heads.
 """
 
-from itertools import chain
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .linear import Linear
+from .weights import part_of
 
 # A wrong split gives plausible nonsense, so only layouts that are tested against one rank pass.
 FAMILIES = ("gemma", "gpt2", "llama", "mistral", "qwen2", "qwen3")
@@ -93,22 +93,16 @@ def _shard_vocabulary(model: Any, rank: int, size: int) -> None:
     shares = [_share(head.weight.shape[0], peer, size) for peer in range(size)]
     tied = embedding.weight is head.weight
     _keep_outputs(head, shares[rank])
-    embedding.weight = head.weight if tied else _select(embedding.weight, 0, shares[rank])
+    embedding.weight = head.weight if tied else part_of(embedding.weight, 0, shares[rank])
     embedding.padding_idx = None  # It matters only to gradients, and may lie outside the share.
     model.set_input_embeddings(_SummedEmbedding(embedding, shares[rank]))
     model.set_output_embeddings(_GatheredHead(head, [len(share) for share in shares]))
 
 
 def _keep_outputs(linear: Linear, *spans: range) -> None:
-    linear.weight = _select(linear.weight, 0, *spans)
+    linear.weight = part_of(linear.weight, 0, *spans)
     if linear.bias is not None:
-        linear.bias = _select(linear.bias, 0, *spans)
-
-
-def _select(tensor: Tensor, dim: int, *spans: range) -> nn.Parameter:
-    # A copy: a view would keep the whole alive.
-    part = tensor.index_select(dim, torch.tensor(list(chain(*spans))))
-    return nn.Parameter(part, requires_grad=False)
+        linear.bias = part_of(linear.bias, 0, *spans)
 
 
 class _SummedLinear(nn.Module):
@@ -117,7 +111,7 @@ class _SummedLinear(nn.Module):
     def __init__(self, whole: Linear, inputs: range) -> None:
         super().__init__()
         # The rank with the first input adds the bias, so that the sum has it once.
-        self.part = Linear(_select(whole.weight, 1, inputs), None if inputs.start else whole.bias)
+        self.part = Linear(part_of(whole.weight, 1, inputs), None if inputs.start else whole.bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
         output: Tensor = self.part(hidden)

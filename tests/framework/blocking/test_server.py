@@ -1,5 +1,7 @@
 import asyncio
 import os
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -7,6 +9,7 @@ import trio
 
 import trpc
 
+from ..faults.namespaces import two_hosts
 from ..journal import Journal
 from ..probe import Probe, blocking_client_of
 
@@ -68,10 +71,17 @@ def test_functions_and_instances_are_registered_before_and_after_the_start(make_
         server.register_function(abs)
         with start(server, make_address("unix")) as client:
             server.register_function(lambda: "late", name="late")
-            server.register_instance(Probe())
+            server.register_instance(instance=Probe())
             assert client.abs(-1).remote() == 1
             assert client.late().remote() == "late"
             assert client.echo(2).remote() == 2
+
+
+def test_with_no_address_it_binds_port_5555_on_loopback_alone():
+    program = "import trpc\nwith trpc.RPCServer(None) as s: s.bind(); print(s.address)"
+    with two_hosts() as (host, _):
+        printed = subprocess.check_output(host.command(sys.executable, "-c", program), text=True)
+    assert printed == "tcp://127.0.0.1:5555\n"
 
 
 def test_a_subclass_may_serve_itself_without_offering_the_servers_controls(make_address):

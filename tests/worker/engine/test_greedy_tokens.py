@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from gpu_worker.engines._torch import TorchEngine
+from gpu_worker.engines import TorchEngine, TransformersEngine
 
 from ..tiny_models import build_model, reference_tokens
 from .driving import (
@@ -162,3 +162,11 @@ class TestOnCuda:
         sampling = {"temperature": 1.0, "top_k": 50, "top_p": 0.9, "seed": 1}
         alone = [run_batch(engine, [prompt], **sampling)[0] for prompt in mixed_prompts()]
         assert run_batch(engine, mixed_prompts(), **sampling) == alone
+
+
+def test_the_transformers_engine_gives_them_too():
+    engine = TransformersEngine(SMOL, device="cpu")
+    prompts = [engine.tokenize("The steam engine"), engine.tokenize("A kettle")]
+    expected = [reference_tokens(SMOL, prompt, 4, ignore_eos=True) for prompt in prompts]
+    assert run_batch(engine, prompts, max_tokens=4) == expected
+    engine.close()

@@ -6,13 +6,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, LlamaModel
 
+from gpu_worker.engines import TransformersEngine
 from gpu_worker.engines._torch import linear
 from gpu_worker.engines._torch.cache_size import run_largest_step
 from gpu_worker.engines._torch.loading import load
 from gpu_worker.engines._torch.ranks import Ranks
 
-from ..tiny_models import build_model
-from .driving import SMOL, run_alone
+from ..tiny_models import EOS, TURN, build_model, reference_tokens
+from .driving import SMOL, random_prompt, run_alone, run_batch
 
 pytestmark = pytest.mark.worker
 
@@ -169,6 +170,37 @@ def test_a_wrong_value_in_the_configuration_is_named(refusal, folder, changes, m
 def test_a_folder_without_a_tokenizer_is_refused(refusal, tiny, tmp_path):
     ignore = shutil.ignore_patterns("tokenizer*")
     assert "the tokenizer" in refusal(shutil.copytree(tiny("qwen2"), tmp_path / "m", ignore=ignore))
+
+
+def test_a_context_that_yarn_extends_is_served(make_engine, folder):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    edit_config(folder, max_position_embeddings=64, rope_parameters={**yarn, "rope_theta": 1e4})
+    engine, prompt = make_engine(folder), random_prompt(0, 100)
+    assert engine.info()["context_length"] == 256
+    assert run_batch(engine, [prompt]) == [reference_tokens(folder, prompt, 8, ignore_eos=True)]
+
+
+@pytest.mark.parametrize("kernel", ["flash_attention_2", "somebody/their-kernel"])
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation"])
+def test_a_kernel_that_the_configuration_names_is_never_fetched(make_engine, folder, key, kernel):
+    edit_config(folder, **{key: kernel})
+    other = TransformersEngine(folder, device="cpu")
+    assert run_batch(other, [[5]]) == run_batch(make_engine(folder), [[5]])
+    other.close()
+
+
+def test_both_the_tokenizers_end_token_and_the_generation_configs_end_an_answer(
+    make_engine, folder
+):
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": TURN}))
+    for end in (EOS, TURN):
+        [delta] = run_alone(make_engine(folder), [5], logit_bias={end: 100}, ignore_eos=False)
+        assert (delta.token_ids, delta.finish_reason) == ([end], "stop")
+
+
+def test_a_stop_string_that_is_a_special_token_ends_an_answer(make_engine):
+    [delta] = run_alone(make_engine(), [5], logit_bias={TURN: 100}, stop="<|turn|>")
+    assert (delta.text, delta.finish_reason) == ("", "stop")
 
 
 def test_the_trial_step_that_sizes_a_gpu_cache_fills_a_batch(tiny):

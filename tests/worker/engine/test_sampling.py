@@ -1,8 +1,10 @@
+import math
+
 import pytest
 import torch
 
 from gpu_worker._types import SamplingParams
-from gpu_worker.engines._torch.sampling import Draw, sample
+from gpu_worker.engines._sampling import Draw, sample
 
 from .driving import mixed_prompts, random_prompt, request, run, run_alone, tokens_of
 
@@ -19,6 +21,9 @@ PROBABILITIES = [0.1, 0.4, 0.05, 0.3, 0.15]
         ({"temperature": 0}, [0, 1, 0, 0, 0]),
         ({"top_k": 2}, [0, 0.4, 0, 0.3, 0]),
         ({"top_p": 0.75}, [0, 0.4, 0, 0.3, 0.15]),
+        ({"min_p": 0.3}, [0, 0.4, 0, 0.3, 0.15]),
+        ({"min_p": 0.3, "temperature": 0.5}, [0, 0.16, 0, 0.09, 0]),
+        ({"logit_bias": {1: -1000, 2: math.log(10)}}, [0.1, 0, 0.5, 0.3, 0.15]),
         ({"top_p": 0.1}, [0, 1, 0, 0, 0]),
         ({"top_k": 3, "top_p": 0.75}, [0, 0.4, 0, 0.3, 0]),
     ],
@@ -57,3 +62,8 @@ def test_other_seeds_and_no_seed_give_other_tokens(make_engine):
         for seed in (0, 1, -1, 2**32, 2**64, None, None)
     }
     assert len(answers) == 7
+
+
+def test_top_k_of_one_is_greedy_even_in_a_tie():
+    logits = torch.tensor([[0.0, 3.0, 3.0]] * 20, dtype=torch.bfloat16)
+    assert set(sample(logits, [Draw(SamplingParams(top_k=1), n, 0) for n in range(20)])) == {1}

@@ -25,6 +25,7 @@ TINY = {
     "biases and odd sizes": ("llama", BIASED),
     "one key head": ("llama", {"num_key_value_heads": 1, "num_attention_heads": 3}),
 }
+UPDATED = {"updated gpt2": ("gpt2", {}), "updated, with biases": ("llama", BIASED)}
 # "The steam engine" and some more words, for SmolLM2. They serve as well for GPT-2.
 REAL_PROMPTS = [[504, 11298, 2327], [504, 3575, 282, 4649, 314, 7042, 30, 378, 3575, 282]]
 
@@ -64,6 +65,9 @@ def jobs(tmp_path_factory):
 
     jobs = {name: tight_job(build(*recipe)) for name, recipe in TINY.items()}
     jobs["seeded"] = tight_job(jobs["llama"]["model"], temperature=1, top_p=0.9, seed=3)
+    for name, (family, config) in UPDATED.items():
+        update = build(family, config | {"seed": 1})
+        jobs[name] = tight_job(build(family, config)) | {"update": update}
     jobs["unsplittable"] = tight_job(build("phi3", {}))
     for model in (SMOL, GPT2):
         sampling = {"max_tokens": 4}
@@ -76,10 +80,10 @@ def reports(jobs, tmp_path_factory):
     return on_two_ranks(tmp_path_factory.mktemp("ranks"), "cpu", jobs)
 
 
-@pytest.mark.parametrize("name", [*TINY, "seeded"])
+@pytest.mark.parametrize("name", [*TINY, *UPDATED, "seeded"])
 def test_two_ranks_give_the_tokens_of_one_through_hits_and_pauses(make_engine, jobs, reports, name):
     job, report = jobs[name], reports[name][0]
-    engine = make_engine(job["model"])
+    engine = make_engine(job.get("update", job["model"]))
     assert report["tokens"] == run_batch(engine, job["prompts"], **job["sampling"])
     assert report["stats"]["numPreemptions"] > 0 < report["stats"]["numPrefixHitTokens"]
 

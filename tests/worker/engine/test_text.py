@@ -14,7 +14,15 @@ from .driving import request, run_alone, text_of, tokens_of
 pytestmark = pytest.mark.worker
 
 
-class ByteLevel:
+class Vocabulary:
+    eos_token_ids = frozenset([EOS])
+
+    @property
+    def special_tokens(self):
+        return {"<s>": 0, "</s>": EOS}
+
+
+class ByteLevel(Vocabulary):
     def __init__(self):
         self._tokenizer = build_tokenizer()
 
@@ -25,7 +33,7 @@ class ByteLevel:
         return self._tokenizer.decode(token_ids, skip_special_tokens=True)
 
 
-class SentencePiece:
+class SentencePiece(Vocabulary):
     """As in Llama 2 and Mistral: bytes for unknown characters, and no space at the text's start."""
 
     def __init__(self):
@@ -49,8 +57,9 @@ def codec(request):
 def stream(codec, output, *, prompt="The", resume_at=0, **options):
     """The deltas of a request whose model goes on to say the tokens `output`."""
     options = {"max_tokens": len(output), "resume_token_ids": output[:resume_at]} | options
-    sequence = Sequence(request(0, codec.encode(prompt), **options), codec.decode, {EOS}, 10_000)
-    return [sequence.append(token) for token in output[resume_at:] if not sequence.finish_reason]
+    sequence = Sequence(request(0, codec.encode(prompt), **options), codec, 10_000)
+    answer = sequence.answer
+    return [sequence.append(token) for token in output[resume_at:] if not answer.finish_reason]
 
 
 @pytest.mark.parametrize("prompt", ["The", "蒸気", "a ", "a\ufffd a"])
@@ -101,13 +110,51 @@ def test_text_is_held_back_only_while_it_could_start_a_stop_string(codec):
 
 def test_resuming_at_any_token_repeats_and_drops_nothing(codec):
     rng = random.Random(0)
-    for _ in range(40):
-        text, stop = ("".join(rng.choices("as é🚂", k=length)) for length in (12, 2))
+    for _ in range(25):
+        text, stop = ("".join(rng.choices("as é🚂", k=length)) for length in (16, 3))
         output = codec.encode(text)
         whole = stream(codec, output, stop=[stop])
         assert text_of(whole) == text.partition(stop)[0]
         for at in range(len(whole)):
             assert stream(codec, output, stop=[stop], resume_at=at) == whole[at:]
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [("<s>", "a "), (" <s>se", "a"), ("<s>x", "a sea"), ("</s>", "a sea"), ("<", "a sea")],
+)
+def test_a_stop_string_may_spell_a_special_token(codec, stop, text):
+    output = [*codec.encode("a "), 0, *codec.encode("sea")]
+    whole = stream(codec, output, stop=[stop])
+    assert text_of(whole) == text
+    assert whole[-1].finish_reason == ("length" if text == "a sea" else "stop")
+    for at in range(len(whole)):
+        assert stream(codec, output, stop=[stop], resume_at=at) == whole[at:]
+
+
+def test_a_stop_string_counts_only_after_min_tokens(codec):
+    output = codec.encode("x" + "yx" * 20)
+    whole = stream(codec, output, stop=["xy"], min_tokens=20)
+    assert (text_of(whole), whole[-1].finish_reason) == ("xy" * 10, "stop")
+    for at in range(len(whole)):
+        assert stream(codec, output, stop=["xy"], min_tokens=20, resume_at=at) == whole[at:]
+
+
+@pytest.mark.parametrize("kind", ["ordinary", "special", "never a character"])
+@pytest.mark.parametrize("resume_at", [0, 3999])
+def test_the_work_of_decoding_is_linear_and_a_resume_takes_few_calls(
+    codec, monkeypatch, kind, resume_at
+):
+    token = {"ordinary": codec.encode("a")[0], "special": 0}.get(kind, codec.encode("🚂")[1])
+    decode, lengths = codec.decode, []
+    monkeypatch.setattr(codec, "decode", lambda ids: lengths.append(len(ids)) or decode(ids))
+    deltas = stream(codec, [token] * 4000, resume_at=resume_at)
+    assert deltas[-1].finish_reason == "length"
+    if resume_at:
+        assert len(lengths) < 200 and sum(lengths) < 3 * 4000
+    else:
+        assert sum(lengths) < 64 * 4000
+        assert len(text_of(deltas)) == (0 if kind == "special" else 4000)
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.2, "top_p": 0.95, "seed": 7}])

@@ -1,3 +1,5 @@
+import inspect
+
 import numpy as np
 import pytest
 import torch
@@ -75,3 +77,39 @@ def test_a_missing_or_refusing_template_is_explained(inner, encode, template, me
     inner.chat_template = template
     with pytest.raises(ValueError, match=message):
         encode(HELLO)
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "call.function.arguments | tojson",
+        "call.function.arguments",
+        "'' + call.function.arguments",
+    ],
+)
+@pytest.mark.parametrize("arguments", ['{"port": "Hull"}', "{}"])
+def test_a_tool_calls_arguments_are_encoded_once_whatever_the_template_expects(
+    inner, encode, written, arguments
+):
+    inner.chat_template = "{% for call in messages[0].tool_calls %}({{ X }}){% endfor %}".replace(
+        "X", written
+    )
+    call = {"type": "function", "function": {"name": "tide", "arguments": arguments}}
+    history = [{"role": "assistant", "content": None, "tool_calls": [call]}]
+    assert inner.decode(encode(history)) == f"({arguments})"
+    assert call["function"]["arguments"] == arguments
+
+
+def test_chat_options_reach_the_template(inner, encode):
+    assert inner.decode(encode(HELLO, {"continue_final_message": True})) == "<|turn|>user\nHello"
+    assert inner.decode(encode(HELLO, {"add_generation_prompt": False})).endswith("<|end|>\n")
+    inner.chat_template = "{{ tools[0].name }} {{ enable_thinking }}"
+    options = {"tools": [{"name": "tide"}], "enable_thinking": False}
+    assert inner.decode(encode(HELLO, options)) == "tide False"
+
+
+def test_no_other_parameter_of_apply_chat_template_passes(inner, encode):
+    variables = {"tools", "documents", "add_generation_prompt", "continue_final_message", "kwargs"}
+    for name in inspect.signature(inner.apply_chat_template).parameters.keys() - variables:
+        with pytest.raises(ValueError, match=f"cannot set '{name}'"):
+            encode(HELLO, {name: "{{ 1 }}"})

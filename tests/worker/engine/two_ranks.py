@@ -13,10 +13,11 @@ import torch.distributed as dist
 
 from gpu_worker.engines._torch import TorchEngine
 
+from ..scoring import load_model
 from .driving import run_batch
 
 
-def serve(rank, device, model, options, prompts, sampling):
+def serve(rank, device, model, options, prompts, sampling, update=None):
     engine = TorchEngine(model, device=device, dtype="float32", **options)
     runner = engine._runner
     report = {
@@ -26,6 +27,8 @@ def serve(rank, device, model, options, prompts, sampling):
     if rank:
         engine.follow()
     else:
+        if update is not None:
+            engine.update_weights(engine.prepare_weights(load_model(update).state_dict()))
         report["tokens"] = run_batch(engine, prompts, **sampling)
         report["stats"] = engine.stats()
     engine.close()

@@ -1,5 +1,5 @@
 import random
-from collections import Counter
+from collections import Counter, deque
 
 import pytest
 
@@ -106,7 +106,7 @@ def test_a_burst_keeps_each_prefix_together_before_any_worker_reports():
     assert chosen[0] is chosen[3] is not chosen[1] is chosen[2]
 
 
-@pytest.mark.parametrize("weight", [1, 4])
+@pytest.mark.parametrize("weight", [1, 4, None])
 def test_one_hot_prefix_leaves_no_worker_idle(weight):
     balancer, a, b, c = fleet(3, weight)
     cache(a, PREFIX)
@@ -138,3 +138,39 @@ def test_a_newcomer_inherits_nothing_from_the_worker_whose_number_it_takes():
     outliving.close()
     assert newcomer.number == a.number
     assert [where(balancer, hashes) for hashes in (PREFIX, OTHER, OTHER)] == [b, newcomer, newcomer]
+
+
+def serve(balancer, prompts, callers, capacity=4):
+    """Each prompt's worker, and whether it was cached there. A cache holds `capacity` prompts."""
+    caches, running, served = {}, deque(), []
+    for hashes in prompts:
+        if len(running) == callers:
+            running.popleft().close()
+        running.append(booking := balancer.choose(hashes, LENGTH))
+        held = caches.setdefault(booking.account, [])
+        served.append((booking.account, hashes in held))
+        held[:] = [each for each in held if each != hashes] + [hashes]
+        cache(booking.account, hashes)
+        if len(held) > capacity:
+            booking.account.publish_removed(0, held.pop(0))
+        if served[-1][1]:
+            booking.advance(1)
+    return served
+
+
+@pytest.mark.parametrize("callers", [1, 4])
+@pytest.mark.parametrize("seed", range(5))
+def test_by_default_prefixes_stay_put_though_callers_overlap_and_caches_are_full(callers, seed):
+    prefixes = [list(range(100 * n, 100 * n + 10)) for n in range(8)]
+    prompts = random.Random(seed).choices(prefixes, k=300)
+    hits = [hit for _, hit in serve(fleet(2, None)[0], prompts, callers)[100:]]
+    assert sum(hits) >= 0.9 * len(hits)
+
+
+def test_by_default_a_prefix_that_turns_hot_spreads_and_one_with_a_single_caller_does_not():
+    others = [[n] * 10 for n in range(20)]
+    for callers, least in [(4, 10), (1, 0)]:
+        balancer, a, b = fleet(2, None)
+        shares = Counter(to for to, _ in serve(balancer, others + [PREFIX] * 40, callers)[20:])
+        assert min(shares[a], shares[b]) >= least
+        assert len(shares) == min(callers, 2)

@@ -4,6 +4,7 @@ import socket
 import stat
 
 import anyio
+import anyio.lowlevel
 import msgpack
 import pytest
 import zmq
@@ -102,6 +103,27 @@ async def test_without_a_replay_socket_a_late_subscriber_is_sent_the_whole_cache
         with peer(zmq.SUB, sink.address) as subscriber:
             _, events = await next_batch(subscriber, skip_empty=True)
     assert events == [CLEARED, ["BlockStored", [10], None, [1, 2], 2, None, "GPU"]]
+
+
+async def test_a_large_snapshot_is_packed_in_pieces_and_misses_nothing_meanwhile(backend):
+    async def churn():
+        while True:
+            await anyio.lowlevel.checkpoint()
+            if sink._since_snapshot is not None:
+                removed.append(len(removed))
+                sink.publish_removed(0, removed[-1:])
+
+    removed = []
+    async with serve_kv_events(ANY_PORT, ANY_PORT) as sink, anyio.create_task_group() as tasks:
+        for block_hash in range(2000):
+            sink.publish_stored(1, [1, 2], [2], [block_hash], None, None)
+        tasks.start_soon(churn)
+        [(_, events)] = await replay(sink, 0)
+        tasks.cancel_scope.cancel()
+    assert len(removed) >= 7
+    assert [kind for kind, *_ in events[1:]] == ["BlockStored"] * 2000 + ["BlockRemoved"] * len(
+        removed
+    )
 
 
 async def test_numbers_keep_rising_across_a_restart(tmp_path_factory):

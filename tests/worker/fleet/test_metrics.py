@@ -94,3 +94,14 @@ async def test_gauges_show_requests_in_flight_and_a_silent_scraper_holds_up_noth
         assert silent.recv(1, socket.MSG_DONTWAIT) == b""
     assert figures["vllm:num_requests_running"] == 1
     assert figures["vllm:kv_cache_usage_perc"] == 2 / 8
+
+
+async def test_a_request_that_cannot_be_read_gets_a_400_and_the_worker_lives():
+    async with gpu_worker.RpcWorker(ToyEngine) as worker:
+        await worker.setup_engine()
+        async with telemetry(worker, metrics=ANY_PORT) as addresses:
+            url = urlsplit(addresses["metrics"])
+            async with await anyio.connect_tcp(url.hostname, url.port) as scraper:
+                await scraper.send(b"GET http://[ HTTP/1.1\r\n\r\n")
+                assert b" 400 " in await scraper.receive()
+            assert await scrape(addresses["metrics"], "toy")

@@ -38,7 +38,7 @@ async def child_worker(engine=ToyEngine, address=None, **options):
         address = address or f"ipc://{folder}/worker"
         async with gpu_worker.launch(engine, address=address, **options) as client:
             pid = await client.pid()
-            yield SimpleNamespace(address=address, kill=functools.partial(_kill, pid))
+            yield SimpleNamespace(address=address, pid=pid, kill=functools.partial(_kill, pid))
 
 
 def _kill(pid):

@@ -4,17 +4,22 @@ A sample is the largest of the logits plus Gumbel noise, and the noise is a func
 the position alone. So a request's tokens depend neither on its batch nor on which engine made the
 earlier ones. The rounding in logits, which does vary with the batch, matters only in a near tie;
 drawing from the cumulative distribution would turn it into a different token far more often.
+
+The options apply in vLLM's order: `min_tokens`, `logit_bias`, the penalties, and then
+`temperature`, `min_p`, `top_k` and `top_p`.
 """
 
 import math
-from collections.abc import Sequence
+import secrets
+from collections import Counter
+from collections.abc import Collection, Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._types import SamplingParams
+from .._types import SamplingParams
 
 # Below this, dividing by the temperature risks overflow, and the result is greedy anyway.
 _GREEDY_BELOW = 1e-5
@@ -24,21 +29,71 @@ class Draw(NamedTuple):
     params: SamplingParams
     seed: int
     position: int
+    # What the penalties and `min_tokens` go by: the prompt, then the output so far.
+    token_ids: Sequence[int] = ()
+    prompt_length: int = 0
+    eos_token_ids: Collection[int] = ()
+
+
+def seed_for(params: SamplingParams) -> int:
+    return secrets.randbits(64) if params.seed is None else params.seed
+
+
+def clamped_biases(params: SamplingParams) -> dict[int, float]:
+    """As in OpenAI's API, where -100 rules a token out and 100 forces it."""
+    return {id: float(max(-100, min(bias, 100))) for id, bias in (params.logit_bias or {}).items()}
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> list[int | None]:
     """A token for each row, or `None` for a row that holds NaN or an infinite maximum."""
+    if adjusted := [row for row, draw in enumerate(draws) if _needs_adjusting(draw)]:
+        logits = logits.to(torch.float32, copy=True)
+        for row in adjusted:
+            _adjust(logits[row], draws[row])
     peaks, tokens = logits.max(dim=-1)
     usable = peaks.isfinite().tolist()
-    rows = [
-        row
-        for row, draw in enumerate(draws)
-        if usable[row] and draw.params.temperature >= _GREEDY_BELOW
-    ]
+    rows = [row for row, draw in enumerate(draws) if usable[row] and not _is_greedy(draw.params)]
     if rows:
         scores = logits[rows].float().sub_(peaks[rows, None])
         tokens[rows] = _draw(scores, [draws[row] for row in rows])
     return [token if ok else None for token, ok in zip(tokens.tolist(), usable, strict=True)]
+
+
+def _is_greedy(params: SamplingParams) -> bool:
+    # A cut keeps every token that ties, and in half precision the two best often do.
+    return params.temperature < _GREEDY_BELOW or params.top_k == 1
+
+
+def _is_too_short(draw: Draw) -> bool:
+    return len(draw.token_ids) - draw.prompt_length < draw.params.min_tokens
+
+
+def _needs_adjusting(draw: Draw) -> bool:
+    params = draw.params
+    penalised = (
+        params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+    )
+    return bool(penalised or params.logit_bias or _is_too_short(draw))
+
+
+def _adjust(logits: Tensor, draw: Draw) -> None:
+    """Change one row in place."""
+
+    def indices(token_ids: Collection[int]) -> Tensor:
+        return torch.tensor(list(token_ids), dtype=torch.long, device=logits.device)
+
+    params = draw.params
+    if _is_too_short(draw):
+        logits[indices([*draw.eos_token_ids, *params.stop_token_ids])] = -math.inf
+    if biases := clamped_biases(params):
+        logits[indices(biases)] += logits.new_tensor(list(biases.values()))
+    if (penalty := params.repetition_penalty) != 1:
+        seen = indices(set(draw.token_ids))
+        logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+    if params.presence_penalty or params.frequency_penalty:
+        counts = Counter(draw.token_ids[draw.prompt_length :])
+        times = logits.new_tensor(list(counts.values()))
+        logits[indices(counts)] -= params.frequency_penalty * times + params.presence_penalty
 
 
 def _draw(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
@@ -46,6 +101,10 @@ def _draw(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
     _keep_top_k(scores, [draw.params.top_k for draw in draws])
     largest = torch.finfo(scores.dtype).max
     scores /= scores.new_tensor([[min(draw.params.temperature, largest)] for draw in draws])
+    if any(draw.params.min_p for draw in draws):
+        # The best score is 0, so each is the log of a share of the best token's probability.
+        floors = scores.new_tensor([[draw.params.min_p] for draw in draws]).log_()
+        scores.masked_fill_(scores < floors, -math.inf)
     noisy = _gumbel_noise(scores, draws).add_(scores)
     tokens = noisy.argmax(dim=-1)
     if rows := [row for row, draw in enumerate(draws) if draw.params.top_p < 1]:

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..._validation import check_type
+from .._validation import check_type
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 

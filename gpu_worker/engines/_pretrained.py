@@ -1,0 +1,111 @@
+"""Reading a model's files through transformers, with errors of one line, and running no code."""
+
+import os
+import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+)
+from transformers import AutoConfig, AutoTokenizer
+
+# Some errors go on to list every model type there is.
+_MAX_REASON_LENGTH = 500
+
+
+@contextmanager
+def explained(what: str, advice: str = "") -> Iterator[None]:
+    # The hub, safetensors, tokenizers and each model's code all have errors of their own.
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"{what}: {_reason(error)}{advice}") from error
+
+
+def _reason(error: BaseException) -> str:
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, GatedRepoError):
+            return "it is gated. Accept its terms on the Hugging Face Hub, and set HF_TOKEN"
+        if isinstance(cause, RepositoryNotFoundError | HFValidationError):
+            return (
+                "there is no such folder, and no such model on the Hugging Face Hub. "
+                "Check the name, or set HF_TOKEN if the model is private"
+            )
+        if isinstance(cause, LocalEntryNotFoundError):
+            # A mirror may answer for a misspelt name just as it does when it is down.
+            return (
+                "there is no such folder, and the Hugging Face Hub is out of reach or has no such "
+                "model. Check the name, the connection and HF_HUB_OFFLINE"
+            )
+        cause = cause.__cause__ or cause.__context__
+    if "trust_remote_code" in str(error):
+        return "it needs code from its own repository, which is never run"
+    if isinstance(error, KeyError):
+        return f"transformers does not know or cannot find {error}. Check the model's files"
+    first_paragraph = str(error).strip().partition("\n\n")[0]
+    return textwrap.shorten(first_paragraph, _MAX_REASON_LENGTH) or type(error).__name__
+
+
+def read_config(name: str) -> Any:
+    with explained(f"cannot load model {name!r}"):
+        if os.path.exists(name) and not os.path.isfile(os.path.join(name, "config.json")):
+            raise ValueError(
+                "it is not a folder with a config.json. Give one made by save_pretrained"
+            )
+        if not os.path.exists(name) and (os.path.isabs(name) or name.startswith(".")):
+            raise ValueError("there is no such folder")
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    # A saved choice may name a kernel, which transformers would fetch from the hub and run.
+    config._attn_implementation = config._experts_implementation = None
+    return config
+
+
+def read_tokenizer(name: str) -> Any:
+    with explained(f"cannot load the tokenizer of model {name!r}"):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        # Without its files, transformers makes a tokenizer that knows no word.
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise ValueError("its files are missing")
+    return tokenizer
+
+
+def read_weights(auto_class: Any, name: str, config: Any, dtype: torch.dtype) -> Any:
+    loaded: Any = auto_class.from_pretrained(
+        name,
+        config=config,
+        dtype=dtype,
+        use_safetensors=True,  # The other format is a pickle.
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    module, report = loaded
+    # transformers would fill the gaps with random numbers.
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"the files lack {len(missing)} of them, such as {missing[0]}")
+    return module.eval().requires_grad_(False)
+
+
+def as_token_ids(setting: int | list[int] | None) -> list[int]:
+    """A setting such as `eos_token_id`, which may hold one id, several or none."""
+    return [setting] if isinstance(setting, int) else list(setting or ())
+
+
+def choose_context_length(config: Any, wanted: int | None, fallback: int | None = None) -> int:
+    limit: int | None = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if limit is not None and rope.get("rope_type") == "yarn" and rope.get("factor"):
+        # Model cards tell users to add YaRN, and to leave max_position_embeddings as it is.
+        original = rope.get("original_max_position_embeddings") or limit
+        limit = max(limit, int(original * rope["factor"]))
+    if wanted is not None and limit is not None and wanted > limit:
+        raise ValueError(f"its context length is {limit}, less than the {wanted} asked for")
+    if (length := wanted or limit or fallback) is None:
+        raise ValueError("its configuration gives no context length. Set context_length")
+    return length

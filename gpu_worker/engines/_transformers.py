@@ -1,0 +1,187 @@
+"""`TransformersEngine`: whatever transformers can `generate` with.
+
+Only `generate` knows how each kind of model keeps its state, and it does not return between
+tokens. So each request's `generate` runs on a thread of its own, as a coroutine: it runs only while
+the engine's thread waits for its next token. Our sampler chooses that token, as a logits processor.
+"""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Set
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from .._options import OPTIONS
+from .._text.answer import Answer
+from .._text.tokenizer import Tokenizer
+from .._types import GenerationRequest
+from .._validation import check_count, check_counts, check_request, check_type
+from ._builtin import BuiltinEngine
+from ._device import choose_device, choose_dtype
+from ._generator import GeneratorEngine
+from ._pretrained import (
+    as_token_ids,
+    choose_context_length,
+    explained,
+    read_config,
+    read_tokenizer,
+    read_weights,
+)
+from ._sampling import Draw, sample, seed_for
+
+# For models that have no limit of their own, such as T5 and Mamba.
+_DEFAULT_CONTEXT_LENGTH = 2048
+
+
+class TransformersEngine(BuiltinEngine, GeneratorEngine):
+    """Any model that transformers can `generate` with. Requests take turns, and share no work.
+
+    Args:
+        model: A name on the Hugging Face Hub, or a folder.
+        device: `"cpu"`, `"cuda"` or `"cuda:N"`. By default CUDA, if there is any.
+        dtype: `"float32"`, `"bfloat16"` or `"float16"`. By default float32 on the CPU, and half
+            precision on CUDA.
+        max_batch: The most requests that run at once.
+        context_length: The most tokens in a request, output included. For an encoder-decoder, the
+            most in each of the two.
+    """
+
+    supported_features: Set[str] = OPTIONS - {"logprobs", "prompt_logprobs", "extra"}
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: str | None = None,
+        dtype: str | None = None,
+        max_batch: int = 8,
+        context_length: int | None = None,
+    ) -> None:
+        check_type("model", model, str, os.PathLike)
+        check_count("max_batch", max_batch)
+        check_counts(context_length=context_length)
+        self.max_batch = max_batch
+        self._name = os.fspath(model)
+        self._device = choose_device(device, 0)
+        name = os.path.expanduser(self._name)
+        config = read_config(name)
+        text_config = config.get_text_config()
+        with explained(f"cannot serve model {name!r}"):
+            auto_class = _auto_class(config)
+            self._context_length = choose_context_length(
+                text_config, context_length, _DEFAULT_CONTEXT_LENGTH
+            )
+        self._dtype = choose_dtype(dtype, self._device, config.dtype)
+        self.tokenizer = read_tokenizer(name)
+        with explained(f"cannot load the weights of model {name!r}"):
+            self._model = read_weights(auto_class, name, config, self._dtype).to(self._device)
+        self._has_encoder = config.is_encoder_decoder
+        self._vocab_size = text_config.vocab_size
+        ends = as_token_ids(self._model.generation_config.eos_token_id)
+        self._tokenizer = Tokenizer(self.tokenizer, self._vocab_size, self._context_length, ends)
+        _neutralise(self._model.generation_config)
+        self._threads = ThreadPoolExecutor(max_batch, thread_name_prefix="gpu_worker generate")
+
+    def info(self) -> dict[str, Any]:
+        return {
+            "model": self._name,
+            "device": str(self._device),
+            "dtype": str(self._dtype).removeprefix("torch."),
+            "context_length": self._context_length,
+        }
+
+    def run(self, request: GenerationRequest) -> Iterator[int]:
+        # The two threads take turns, so neither queue ever holds more than one item.
+        tokens: SimpleQueue[int | None] = SimpleQueue()
+        go_on: SimpleQueue[bool] = SimpleQueue()
+
+        def hand_over(token_id: int) -> bool:
+            tokens.put(token_id)
+            return go_on.get()
+
+        generating = self._threads.submit(self._generate, request, hand_over)
+        generating.add_done_callback(lambda _: tokens.put(None))
+        try:
+            while (token_id := tokens.get()) is not None:
+                yield token_id
+                go_on.put(True)
+        finally:
+            go_on.put(False)
+            generating.result()
+
+    def close(self) -> None:
+        super().close()
+        self._threads.shutdown()
+        self._model = None
+
+    def _room_for_output(self, request: GenerationRequest) -> int:
+        # A decoder's output follows a start token, where there is no prompt to follow.
+        return self._context_length - (1 if self._has_encoder else len(request.prompt_token_ids))
+
+    def _begin_answer(self, request: GenerationRequest) -> Answer:
+        check_request(request, self._vocab_size, self._context_length)
+        room = self._room_for_output(request)
+        return Answer(request, self._tokenizer, room, continues_prompt=not self._has_encoder)
+
+    def _generate(self, request: GenerationRequest, hand_over: Callable[[int], bool]) -> None:
+        params, prompt = request.sampling_params, list(request.prompt_token_ids)
+        resumed = list(request.resume_token_ids)
+        token_ids, seed = prompt + resumed, seed_for(params)
+        ends = self._tokenizer.eos_token_ids
+
+        def choose(_: Tensor, logits: Tensor) -> Tensor:
+            draw = Draw(params, seed, len(token_ids), token_ids, len(prompt), ends)
+            [token_id] = sample(logits, [draw])
+            if token_id is None:
+                raise FloatingPointError(
+                    f"the model's logits for token {len(token_ids)} are not finite in "
+                    f"{self._dtype}: serve it in bfloat16 or float32, or check its weights"
+                )
+            token_ids.append(token_id)
+            only_choice = torch.full_like(logits, -math.inf)
+            only_choice[0, token_id] = 0
+            return only_choice
+
+        def should_stop(*_: object, **__: object) -> Tensor:
+            return torch.tensor([not hand_over(token_ids[-1])], device=self._device)
+
+        inputs = {"input_ids": token_ids}
+        if self._has_encoder:
+            inputs = {"input_ids": prompt}
+            if resumed:
+                start = self._model.generation_config.decoder_start_token_id
+                inputs["decoder_input_ids"] = [start, *resumed]
+        inputs["attention_mask"] = [1] * len(inputs["input_ids"])
+        self._model.generate(
+            **{name: torch.tensor([row], device=self._device) for name, row in inputs.items()},
+            max_new_tokens=min(params.max_tokens, self._room_for_output(request)) - len(resumed),
+            eos_token_id=None if params.ignore_eos else sorted(ends) or None,
+            logits_processor=transformers.LogitsProcessorList([choose]),
+            stopping_criteria=transformers.StoppingCriteriaList([should_stop]),
+        )
+
+
+def _auto_class(config: Any) -> Any:
+    if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForSeq2SeqLM
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    raise ValueError(f"its type, {config.model_type!r}, does not generate text from text")
+
+
+def _neutralise(settings: Any) -> None:
+    """A request's options choose the tokens, and not those saved with the model."""
+    settings.update(do_sample=False, num_beams=1, num_return_sequences=1)
+    for name in (
+        *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "length_penalty"),
+        *("early_stopping", "max_length", "max_new_tokens"),
+        "cache_implementation",  # A static cache is kept on the model, for all requests.
+    ):
+        setattr(settings, name, None)

@@ -1,0 +1,52 @@
+"""Which weights a model has, and whether an update fits them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._types import Weights
+
+
+class WeightLayout:
+    """The names and shapes in a transformers model's `state_dict()`.
+
+    Tied weights are one tensor under several names. The first of them is its own name here.
+    """
+
+    def __init__(self, model: Any) -> None:
+        state = model.state_dict(keep_vars=True)
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
+        self._floating = {name for name, tensor in state.items() if tensor.is_floating_point()}
+        first: dict[int, str] = {}
+        self._own_names = {name: first.setdefault(id(t), name) for name, t in state.items()}
+        self.tensors = list(first.values())
+
+    def checked(self, weights: Weights) -> dict[str, Tensor]:
+        """Each tensor once, in host memory, under its own name. Loading these cannot fail."""
+        checked: dict[str, Tensor] = {}
+        for name, given in weights.items():
+            tensor = self._checked_tensor(name, given)
+            own_name = self._own_names[name]
+            twin = checked.setdefault(own_name, tensor)
+            if not _are_equal(twin, tensor):
+                raise ValueError(
+                    f"{name} is tied to {own_name} in this model, but the update gives them "
+                    "different values: send one of them, or serve a model that does not tie them"
+                )
+        return checked
+
+    def _checked_tensor(self, name: str, tensor: object) -> Tensor:
+        if name not in self.shapes:
+            raise ValueError(f"the model has no weight named {name!r}")
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_meta:
+            raise TypeError(f"{name} must be a dense torch tensor that holds its values")
+        if tensor.shape != self.shapes[name]:
+            raise ValueError(f"{name} has the shape {tuple(tensor.shape)}, not {self.shapes[name]}")
+        if tensor.is_complex() or tensor.is_floating_point() != (name in self._floating):
+            raise TypeError(f"{name} cannot be loaded from {tensor.dtype}")
+        return tensor.detach().cpu()
+
+
+def _are_equal(one: Tensor, other: Tensor) -> bool:
+    return one is other or (one.dtype == other.dtype and torch.equal(one, other))

@@ -1,0 +1,64 @@
+"""`TransformersEngine` gives the tokens of `generate`, on models that the torch engine refuses."""
+
+import threading
+
+import pytest
+import torch
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+from gpu_worker.engines import TransformersEngine
+
+from ..clients import connected, deltas_of
+from ..tiny_models import build_model, reference_tokens
+from .driving import mixed_prompts, request, run_alone, run_batch, text_of, tokens_of
+
+pytestmark = pytest.mark.worker
+
+FLAN = "google/flan-t5-small"
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [("gemma2", {"sliding_window": 8}), ("bloom", {"num_key_value_heads": ..., "head_dim": ...})],
+)
+def test_requests_that_take_turns_get_the_tokens_of_generate(tmp_path, make_engine, family, config):
+    folder, prompts = build_model(tmp_path, family, **config), mixed_prompts()[:3]
+    with pytest.raises(ValueError, match="'transformers' and 'vllm' serve more"):
+        make_engine(folder)
+    engine = TransformersEngine(folder, device="cpu", max_batch=2)
+    expected = [reference_tokens(folder, prompt, 8, ignore_eos=True) for prompt in prompts]
+    assert run_batch(engine, prompts) == expected
+    engine.add_request(request(0, [5]))
+    engine.step()
+    engine.close()
+    assert not [thread for thread in threading.enumerate() if "generate" in thread.name]
+
+
+def test_a_seed_and_penalties_give_the_tokens_of_the_torch_engine(tiny, make_engine):
+    engine = TransformersEngine(tiny("llama"), device="cpu", context_length=12)
+    options = {
+        "temperature": 1.2,
+        "seed": 3,
+        "top_p": 0.9,
+        "frequency_penalty": 1,
+        "max_tokens": 99,
+    }
+    theirs = run_alone(make_engine(context_length=12), [5, 6], **options)
+    assert run_alone(engine, [5, 6], **options) == theirs
+    engine.close()
+
+
+async def test_flan_t5_streams_and_resumes():
+    question = "Translate to German: The house is wonderful."
+    tokenizer = AutoTokenizer.from_pretrained(FLAN)
+    prompt = torch.tensor([tokenizer.encode(question)])
+    [[_, *expected]] = AutoModelForSeq2SeqLM.from_pretrained(FLAN).generate(
+        prompt, max_new_tokens=20
+    )
+    async with connected(FLAN, engine="transformers", device="cpu") as (llm, _):
+        deltas = await deltas_of(llm, question, temperature=0)
+        had = tokens_of(deltas[:2])
+        assert await deltas_of(llm, question, temperature=0, resume_token_ids=had) == deltas[2:]
+    assert [delta.token_ids for delta in deltas] == [[token] for token in expected]
+    assert text_of(deltas) == tokenizer.decode(expected, skip_special_tokens=True)
+    assert deltas[-1].finish_reason == "stop"
