@@ -4,6 +4,7 @@ The threads that use a portal only set flags, post callbacks and wait. They hold
 loop needs, so Ctrl-C and signal handlers can interrupt them anywhere.
 """
 
+import _thread
 import logging
 import os
 import threading
@@ -49,7 +50,8 @@ class Portal(Generic[T]):
 
     def enter(self) -> T:
         """If this raises, the caller must `close`."""
-        self._thread.start()
+        # Ctrl-C can break the lock that Thread.start waits with, so a bare thread calls that.
+        _thread.start_new_thread(self._start_thread, ())
         self._changed.block_until(lambda: self._entered or self._is_done)
         if not self._entered:
             self.close()
@@ -84,6 +86,13 @@ class Portal(Generic[T]):
             if not self._is_joined:  # a signal handler must not re-enter Thread.join
                 self._is_joined = True
                 self._thread.join()
+
+    def _start_thread(self) -> None:
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            self._error, self._is_done = error, True
+            self._changed.notify()
 
     def _run(self, backend: Backend) -> None:
         self._has_begun = True

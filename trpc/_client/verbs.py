@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Generic, Literal, Protocol, TypeVar, overload
 
 from .._protocol import Mode
+from .._runtime import protected
 from .._served import served
 from .._stream import Stream, warn_never_sent
 from .call import ClientCall
@@ -93,10 +94,12 @@ class CallBuilder(Coroutine[Any, Any, Any]):
     def __aiter__(self) -> Stream[Any]:
         return self._caller.stream(self._make(Mode.STREAM), is_bare=True)
 
+    @protected
     async def __aenter__(self) -> Stream[Any]:
         self._entered = self.remote_streaming()
         return await self._entered.__aenter__()
 
+    @protected
     async def __aexit__(self, *exc_info: object) -> None:
         self._entered.close()
 

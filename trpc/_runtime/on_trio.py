@@ -55,15 +55,21 @@ class _Watch:
     def __init__(self, fd: int, write: bool) -> None:
         self._fd = fd
         self._wait = lowlevel.wait_writable if write else lowlevel.wait_readable
-        self._scope: trio.CancelScope | None = None
+        self._is_waiting = False
 
     async def wait(self) -> None:
-        with trio.CancelScope() as self._scope:
+        self._is_waiting = True
+        try:
             await self._wait(self._fd)
+        except trio.ClosedResourceError:  # from `wake`
+            return
+        finally:
+            self._is_waiting = False
 
     def wake(self) -> None:
-        if self._scope is not None:
-            self._scope.cancel()
+        # The descriptor may stay open. A cancel scope for each wait would cost more than the wait.
+        if self._is_waiting:
+            lowlevel.notify_closing(self._fd)
 
     close = wake
 
@@ -182,5 +188,7 @@ class TrioRuntime(Runtime):
         return deadline if deadline == math.inf else deadline - self.now()
 
     def call_from_thread(self, callback: Callable[[], None]) -> None:
-        with suppress(trio.RunFinishedError):  # then nobody is left to wake
+        try:
             self._token.run_sync_soon(callback)
+        except trio.RunFinishedError:  # nobody is left to wake
+            return

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from .._runtime import Condition, Runtime, runtime_for_task
+from .._runtime import Condition, Runtime, protected, runtime_for_task
 
 logger = logging.getLogger("trpc")
 
@@ -27,6 +27,7 @@ class Peer:
         await runtime.checkpoint()
         await self._changed.wait_for(lambda: self._is_closed, runtime)
 
+    @protected
     def on_close(self, callback: Callable[[], object]) -> None:
         """Have a plain function called on the server's loop once the connection has ended."""
         self._runtime.run(self._add_callback, callback)

@@ -8,7 +8,7 @@ from itertools import count
 
 from .._codec import Block
 from .._limits import check_seconds
-from .._runtime import Condition, Nursery, Runtime, Task, Waiter
+from .._runtime import Condition, Nursery, Runtime, Task, Waiter, protected
 from .address import Address
 from .base import Arrival, Dialer, Link, Listener
 
@@ -33,12 +33,14 @@ class Network:
         self._links: dict[_MemoryLink, None] = {}
         _networks[self.address] = self
 
+    @protected
     def cut(self) -> None:
         """Break every connection, lose what is on its way, and allow none until `heal`."""
         self._is_cut = True
         for link in list(self._links):
             link.sever()
 
+    @protected
     def heal(self) -> None:
         self._is_cut = False
         self._changed.notify()

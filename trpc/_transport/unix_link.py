@@ -144,11 +144,18 @@ class UnixLink(Link):
 
     def _write(self, data: bytes | memoryview, fd: int | None = None) -> None:
         """Takes `fd`, to pass it on and close it."""
-        is_behind = bool(self._unsent)
+        if fd is None and self._can_write and not self._unsent:
+            try:
+                sent = self._socket.send(data, _SEND_FLAGS)
+            except OSError:  # it is tried again below, where errors are seen to
+                sent = 0
+            if sent == len(data):
+                return
+            data = memoryview(data)[sent:]
         self._unsent.append((data, fd))
         if not self._can_write:
             self._stop_writing()
-        elif not is_behind:
+        elif len(self._unsent) == 1:
             self._write_unsent()
             if self._unsent:
                 self._wake_sender()
