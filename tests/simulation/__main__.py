@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 import traceback
+import warnings
 from collections import Counter
 from pprint import pprint
 
@@ -44,8 +45,10 @@ def main():
     parser.add_argument("--show", action="store_true", help="print each schedule and its ledger")
     args = parser.parse_args()
     gc.freeze()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job lacks it
+    warnings.filterwarnings("ignore", "the call of|coroutine")  # built, and then interrupted
     outcomes = Counter()
-    passed = failed = 0
+    passed = failed = faults = 0
     started = time.process_time()
     for seed in range(args.first_seed, args.first_seed + args.schedules):
         give_up_if_stuck(seed)
@@ -53,7 +56,7 @@ def main():
             if args.show:
                 show(seed)
             ledger = simulate(seed)
-        except Exception:
+        except (Exception, BaseExceptionGroup):
             print(f"seed {seed} failed:", flush=True)
             traceback.print_exc(file=sys.stdout)
             failed += 1
@@ -61,6 +64,7 @@ def main():
                 break
             continue
         passed += 1
+        faults += ledger.faults_seen
         outcomes.update(type(c.error).__name__ if c.error else c.outcome for c in ledger.calls)
         if passed % 10_000 == 0:
             print(f"{passed:,} passed", flush=True)
@@ -68,6 +72,7 @@ def main():
     print(
         f"{outcomes.total():,} calls:", ", ".join(f"{n:,} {o}" for o, n in outcomes.most_common())
     )
+    print(f"{faults:,} crashes and Ctrl-Cs reached the program")
     print(f"{passed:,} schedules passed, {failed} failed; {each:.1f} ms of CPU each")
     return 1 if failed else 0
 

@@ -13,7 +13,6 @@ from .service import Planned, index_of, parcel, pause, upload
 async def make_call(client, call, schedule, ledger, scope):
     history = ledger.calls[call.number]
     history.began = history.waiting_since = trio.current_time()
-    history.was_connected = trpc.connection(client).state == "ready"
     history.place = ledger.next_place()
     if call.deadline is not None:
         scope.deadline = history.began + call.deadline * TICK
@@ -21,11 +20,12 @@ async def make_call(client, call, schedule, ledger, scope):
     if call.uploads:
         window = schedule.limit("max_stream_items", call.client)
         arguments.append(upload(call, history, ledger, window))
-    remote = client["unary" if call.kind == "one-way" else call.kind](*arguments)
     timeout = None if call.timeout is None else call.timeout * TICK
     outcome = "cancelled"
     with scope:
         try:
+            history.was_connected = trpc.connection(client).state == "ready"
+            remote = client["unary" if call.kind == "one-way" else call.kind](*arguments)
             if call.streams:
                 outcome = await _read_stream(remote, call, history, timeout)
             else:
@@ -34,6 +34,8 @@ async def make_call(client, call, schedule, ledger, scope):
                 outcome = "result"
         except (trpc.RPCError, Planned) as error:
             outcome, history.error = "error", error
+        except KeyboardInterrupt:
+            ledger.faults_seen += 1
     history.outcome = outcome
     history.ended = trio.current_time()
 
@@ -52,7 +54,7 @@ async def _read_stream(remote, call, history, timeout):
             if not await wants_more(item):
                 return "left"
         return "result"
-    stream = remote.remote_streaming(timeout, block=call.block)
+    stream = remote.remote_streaming(timeout, block=call.block, window=call.window)
     if call.reading == "block":
         async with stream:
             async for item in stream:
@@ -72,6 +74,13 @@ async def _read_stream(remote, call, history, timeout):
         return "result"
     finally:
         stream.close()
+
+
+async def retry_once(request, proceed):
+    try:
+        return await proceed()
+    except trpc.RPCOverloaded:
+        return await proceed()
 
 
 def client_middleware(ledger):

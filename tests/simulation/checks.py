@@ -18,6 +18,8 @@ _TIMEOUT_SLACK = 0.02
 
 def check(schedule, ledger):
     """Adds to the ledger's violations."""
+    seen = f"{ledger.faults_seen} of {ledger.faults_raised} reached the program"
+    ledger.expect(ledger.faults_seen == ledger.faults_raised, "faults surface", seen)
     _check_answers(ledger)
     _check_order(schedule, ledger)
     for call, history in zip(schedule.calls, ledger.calls, strict=True):
@@ -62,6 +64,7 @@ class _CallCheck:
         self.delay = schedule.delay * TICK
         self.is_one_way = call.kind == "one-way"
         self.closed = ledger.closed.get(call.client, math.inf)
+        self.has_crashed = call.client in ledger.crashed
         self.cancelled = _after(history.began, call.cancel)
         self.deadline = _after(history.began, call.deadline)
         # On a stream, it bounds the wait for each item instead.
@@ -91,7 +94,7 @@ class _CallCheck:
     def _check_result(self):
         call, history, run = self.call, self.history, self.run
         if self.is_one_way:
-            is_disturbed = self.ledger.cuts or len(self.ledger.lives) > 1
+            is_disturbed = self.ledger.cuts or len(self.ledger.lives) > 1 or self.has_crashed
             may_be_dropped = is_disturbed or call.timeout is not None or self._may_be_refused()
             self.expect(run or may_be_dropped, "one-way", "it was accepted, and never ran")
             return
@@ -137,6 +140,8 @@ class _CallCheck:
                 return isinstance(error, trpc.RPCStreamingError) == call.streams
             case trpc.RPCStreamingError():
                 return call.streams and self._is_too_large(call.reply_size)
+            case trpc.RPCEncodeError() if "has spent their stream" in str(error):
+                return self.schedule.client_retries and self._may_be_refused()
             case trpc.RPCEncodeError():
                 return self._is_too_large(max(call.size, call.reply_size, call.upload_size))
             case trpc.RPCTimeout():
@@ -150,7 +155,8 @@ class _CallCheck:
                 options = self.schedule.client_options[call.client]
                 gave_up = history.began + options.get("connect_timeout", math.inf)
                 causes = [*self.ledger.cuts, gave_up - _ROUNDING]
-                return "fail" in endings or min(causes) <= history.ended
+                causes += [self.closed] * self.has_crashed
+                return endings & {"fail", "crash"} or min(causes) <= history.ended
         return False
 
     def _is_too_large(self, size):

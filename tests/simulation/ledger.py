@@ -61,6 +61,9 @@ class Ledger:
         self.lives = []
         self.cuts = []
         self.closed = {}  # when each client was
+        self.crashed = set()  # the clients that were closed by a crash
+        # Each Ctrl-C and each crash must reach the program, once.
+        self.faults_raised = self.faults_seen = 0
         self.running = Counter()  # handlers, by peer and by server
         self.messages = []  # (time, link, kind, id) for each that was sent
         self.violations = []

@@ -3,6 +3,8 @@
 import random
 from dataclasses import dataclass
 
+from .faults import CRASH_SITES
+
 TICK = 1 / 64  # a power of two keeps sums of times exact
 MIB = 1 << 20
 SMALL_MESSAGE_LIMIT = 2000
@@ -27,6 +29,7 @@ class Call:
     timeout: int | None = None
     items: int = 0
     reading: str | None = None  # bare, block, or hasty: with reads that get cancelled
+    window: int | None = None
     read_pause: int = 0
     stop_after: int | None = None  # items; then whoever reads leaves
     upload_size: int = 0
@@ -56,8 +59,8 @@ class Life:
 @dataclass(slots=True, order=True)
 class Event:
     at: int
-    what: str  # call, cancel, close, cut or heal
-    whom: int
+    what: str  # call, cancel, close, cut, heal, crash or interrupt
+    whom: int | str  # for a crash its site, and for an interrupt how many steps later it comes
     steps: int  # of the scheduler, to let pass first: it moves the event within its instant
 
 
@@ -69,6 +72,7 @@ class Schedule:
     client_options: list
     server_middleware: bool
     client_middleware: bool
+    client_retries: bool  # by another middleware, when a call is refused
     lives: list
     calls: list
     events: list
@@ -113,6 +117,11 @@ def plan(seed):
         at += dice.pick(0, 1, 3)
         events.append(Event(at, "heal", 0, 0))
         at += 1
+    if dice.chance(0.05):
+        events.append(Event(dice.below(span), "crash", dice.pick(*CRASH_SITES), dice.steps()))
+    elif dice.chance(0.08):
+        later = dice.below(dice.pick(30, 200, 600))
+        events.append(Event(dice.pick(*events).at, "interrupt", later, dice.steps()))
     lives = [_life(dice, span) for _ in range(dice.pick(0, 0, 0, 0, 1, 1, 1, 2))]
     client_options = [_limits(dice) for _ in range(clients)]
     if dice.chance(0.05):
@@ -123,7 +132,8 @@ def plan(seed):
         server_options=_limits(dice) | ({"max_calls": 2} if dice.chance(0.1) else {}),
         client_options=client_options,
         server_middleware=dice.chance(0.2),
-        client_middleware=dice.chance(0.2),
+        client_middleware=(has_middleware := dice.chance(0.2)),
+        client_retries=has_middleware and dice.chance(0.5),
         lives=[*lives, Life(dice.pick(0, 0, 0, 2))],
         calls=calls,
         events=sorted(events),
@@ -182,6 +192,8 @@ def _call(dice, number, clients, span, has_large):
         call.reading = dice.pick("bare", "block", "block", "hasty")
         if call.reading == "bare":  # it has no verb to take options
             call.timeout, call.block = None, True
+        elif dice.chance(0.2):
+            call.window = dice.pick(1, 2)
     if call.uploads:
         call.upload_size = size()
         call.upload_pause = dice.pick(0, 0, 0, 1, 2)

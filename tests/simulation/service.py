@@ -1,5 +1,6 @@
 """The simulated service, and the generators that callers pass to it. Both keep the ledger."""
 
+import math
 import random
 from contextlib import aclosing, asynccontextmanager
 
@@ -108,7 +109,7 @@ class Service:
     def _item(self, call, run, index):
         schedule = self._schedule
         run.yielded += 1
-        window = schedule.limit("max_stream_items", call.client)
+        window = min(schedule.limit("max_stream_items", call.client), call.window or math.inf)
         read = len(self._ledger.calls[call.number].received)
         self._ledger.expect(run.yielded <= read + window, "credit", f"{call.number} ran ahead")
         return parcel(call, index, call.reply_size)
@@ -117,14 +118,15 @@ class Service:
     async def _serving(self, argument):
         schedule, ledger = self._schedule, self._ledger
         call = schedule.calls[argument[0]]
+        context = trpc.current_call()  # first, since Ctrl-C may land in trpc's code
+        peer, metadata = context.peer, context.metadata
         run = ledger.new_run(self._life)
         ledger.calls[call.number].runs.append(run)
         ledger.expect(index_of(argument, call, call.size) == 0, "values", f"of call {call.number}")
-        context = trpc.current_call()
-        is_stamped = context.metadata.get("stamp") == call.number
-        ledger.expect(is_stamped == schedule.client_middleware, "middleware", context.metadata)
+        is_stamped = metadata.get("stamp") == call.number
+        ledger.expect(is_stamped == schedule.client_middleware, "middleware", metadata)
         limits = {
-            context.peer: schedule.limit("max_in_flight", call.client),
+            peer: schedule.limit("max_in_flight", call.client),
             self: schedule.limit("max_calls", call.client),
         }
         for owner, most in limits.items():

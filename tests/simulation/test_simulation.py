@@ -1,5 +1,7 @@
 """A quick batch of schedules, and proof that the checks catch a product that is broken."""
 
+from contextlib import suppress
+
 import pytest
 import trio
 
@@ -7,6 +9,7 @@ from trpc._client.call import ClientCall
 from trpc._client.end import ClientEnd
 from trpc._protocol import ServerSession, Window, events
 from trpc._protocol.messages import END
+from trpc._runtime.on_trio import _Nursery as TrioNursery
 from trpc._server.call import ServerCall
 from trpc._server.end import ServerEnd
 from trpc._stream import Inlet
@@ -17,9 +20,14 @@ from .schedule import plan
 from .simulate import simulate
 from .world import play
 
+# A call that was built, and then interrupted.
+pytestmark = pytest.mark.filterwarnings("ignore:the call of", "ignore:coroutine")
+
 
 def test_a_batch_of_schedules_keeps_every_promise():
-    calls = [call for seed in range(250) for call in simulate(seed).calls]
+    ledgers = [simulate(seed) for seed in range(250)]
+    assert sum(ledger.faults_seen for ledger in ledgers) > 10
+    calls = [call for ledger in ledgers for call in ledger.calls]
     assert {call.outcome for call in calls} == {"result", "error", "cancelled", "left"}
 
 
@@ -78,6 +86,14 @@ def leave_a_task(self, on_ready=ClientEnd.on_ready):
     trio.lowlevel.spawn_system_task(trio.sleep_forever)
 
 
+def swallow_a_crash(self, body, name, context, spawn=TrioNursery._spawn):
+    async def careless(task):
+        with suppress(Exception):
+            await body(task)
+
+    return spawn(self, careless, name, context)
+
+
 def ignore_credit(self):
     return True
 
@@ -92,6 +108,7 @@ SABOTAGES = [
     (Inlet, "put", put_an_item_first, "prefix"),
     (ServerEnd, "_run_next_call", start_the_last_first, "order of starts"),
     (ClientEnd, "on_ready", leave_a_task, "nothing left"),
+    (TrioNursery, "_spawn", swallow_a_crash, "faults surface"),
     (Window, "is_open", ignore_credit, "credit"),
 ]
 

@@ -8,12 +8,14 @@ from unittest.mock import patch
 import trio
 import trio.testing
 from trio._core import _run as trio_scheduler
+from trio.lowlevel import enable_ki_protection
 
 import trpc
 from trpc._protocol.messages import unpack_frame
 from trpc._transport.memory import _MemoryLink
 
-from .callers import client_middleware, make_call
+from .callers import client_middleware, make_call, retry_once
+from .faults import Bug, Faults, side
 from .ledger import Ledger, Lifetime
 from .schedule import LONG, TICK
 from .service import Planned, Service, pause
@@ -26,8 +28,9 @@ _EXPECTED_LOGS = ("the one-way call of", "still waiting for a server")
 def play(schedule):
     """Returns the ledger. The same schedule gives the same one."""
     ledger = Ledger(schedule)
-    with _repeatable(schedule.seed), _tapped(ledger):
-        trio.run(_World(schedule, ledger).run, clock=trio.testing.MockClock(autojump_threshold=0))
+    world = _World(schedule, ledger)
+    with _repeatable(schedule.seed), _tapped(ledger), world.faults.watching():
+        trio.run(world.run, clock=trio.testing.MockClock(autojump_threshold=0))
     return ledger
 
 
@@ -86,16 +89,30 @@ def _tasks():
 
 
 class _World:
+    """Its own tasks are shielded from Ctrl-C. The callers and the handlers are not."""
+
     def __init__(self, schedule, ledger):
         self._schedule = schedule
         self._ledger = ledger
         self._network = trpc.testing.Network(delay=schedule.delay * TICK)
+        self.faults = Faults(ledger, self._note_crash)
         self._clients = {}
         self._closers = [trio.Event() for _ in schedule.client_options]
         self._last_server = None
         self._is_over = trio.Event()
 
     async def run(self):
+        """trio delivers a deferred Ctrl-C to the main task, so this only waits for those."""
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._play, is_played := trio.Event())
+            while not is_played.is_set():
+                try:
+                    await is_played.wait()
+                except KeyboardInterrupt:
+                    self._ledger.faults_seen += 1
+
+    @enable_ki_protection
+    async def _play(self, is_played):
         tasks_before = _tasks()
         with trio.move_on_after(_HORIZON) as horizon:
             async with trio.open_nursery() as nursery:
@@ -103,6 +120,7 @@ class _World:
                 for number in range(len(self._closers)):
                     await nursery.start(self._keep_client, number)
                 await self._direct()
+                self.faults.disarm()
                 await pause(4 * LONG)
                 await self._inspect_at_rest()
                 for event in (*self._closers, self._is_over):
@@ -110,6 +128,18 @@ class _World:
         waiting = [n for n, call in enumerate(self._ledger.calls) if call.outcome is None]
         self._ledger.expect(not horizon.cancelled_caught, "ends once", f"it hangs; calls {waiting}")
         self._ledger.expect(_tasks() == tasks_before, "nothing left", "a task outlives its block")
+        is_played.set()
+
+    def _note_crash(self, whose):
+        ledger, now = self._ledger, trio.current_time()
+        if whose == "server":
+            lifetime = ledger.lives[-1]
+            lifetime.ending = "crash"
+            lifetime.stopping = min(lifetime.stopping, now)
+            lifetime.end_of_grace = min(lifetime.end_of_grace, now)
+        else:
+            ledger.crashed.add(whose)
+            ledger.closed.setdefault(whose, now)
 
     async def _direct(self):
         schedule, ledger = self._schedule, self._ledger
@@ -127,48 +157,74 @@ class _World:
                     case "cancel":
                         scopes[event.whom].cancel()
                     case "close":
-                        ledger.closed[event.whom] = trio.current_time()
+                        ledger.closed.setdefault(event.whom, trio.current_time())
                         self._closers[event.whom].set()
                     case "cut":
                         ledger.cuts.append(trio.current_time())
                         self._network.cut()
                     case "heal":
                         self._network.heal()
+                    case "crash":
+                        self.faults.crash_at(event.whom)
+                    case "interrupt":
+                        self.faults.interrupt_after(event.whom)
 
+    @contextmanager
+    def _surviving_faults(self):
+        try:
+            yield
+        except (Bug, KeyboardInterrupt):
+            self._ledger.faults_seen += 1
+
+    @enable_ki_protection
     async def _keep_client(self, number, task_status):
-        options = self._schedule.client_options[number]
-        middleware = [client_middleware(self._ledger)] * self._schedule.client_middleware
-        async with trpc.connect(self._network.address, middleware=middleware, **options) as client:
-            self._clients[number] = client
-            task_status.started()
-            await self._closers[number].wait()
+        schedule = self._schedule
+        side.set(number)
+        middleware = [retry_once] * schedule.client_retries
+        middleware += [client_middleware(self._ledger)] * schedule.client_middleware
+        options = schedule.client_options[number] | {"middleware": middleware}
+        with self._surviving_faults():
+            async with trpc.connect(self._network.address, **options) as client:
+                self._clients[number] = client
+                task_status.started()
+                await self._closers[number].wait()
 
+    @enable_ki_protection
     async def _serve_each_life(self):
-        for number, life in enumerate(self._schedule.lives):
-            await pause(life.gap)
-            self._ledger.lives.append(Lifetime(trio.current_time()))
-            with trio.CancelScope() as scope:
-                async with trpc.serve(
-                    Service(self._schedule, self._ledger, number),
-                    self._network.address,
-                    middleware=[_pass_through] * self._schedule.server_middleware,
-                    **self._schedule.server_options,
-                ) as server:
-                    if life.ending is None:
-                        self._last_server = server
-                        await self._is_over.wait()
-                    else:
-                        await self._live_and_end(life, server, scope)
-            running = [
-                run for call in self._ledger.calls for run in call.runs if run.life == number
-            ]
-            is_clean = all(run.how for run in running) and not self._ledger.running.total()
-            self._ledger.expect(is_clean, "nothing left", "a handler outlives its server")
+        """If the last crashes, another like it follows."""
+        side.set("server")
+        *mortal, last = self._schedule.lives
+        for life in mortal:
+            await self._serve(life)
+        while not self._is_over.is_set():
+            await self._serve(last)
+
+    async def _serve(self, life):
+        await pause(life.gap)
+        number = len(self._ledger.lives)
+        self._ledger.lives.append(Lifetime(trio.current_time()))
+        with trio.CancelScope() as scope, self._surviving_faults():
+            async with trpc.serve(
+                Service(self._schedule, self._ledger, number),
+                self._network.address,
+                middleware=[_pass_through] * self._schedule.server_middleware,
+                **self._schedule.server_options,
+            ) as server:
+                if life.ending is None:
+                    self._last_server = server
+                    await self._is_over.wait()
+                else:
+                    await self._live_and_end(life, server, scope)
+        running = [run for call in self._ledger.calls for run in call.runs if run.life == number]
+        is_clean = all(run.how for run in running) and not self._ledger.running.total()
+        self._ledger.expect(is_clean, "nothing left", "a handler outlives its server")
 
     async def _live_and_end(self, life, server, scope):
         await pause(life.length)
         await _let_pass(life.steps)
         lifetime = self._ledger.lives[-1]
+        if lifetime.ending == "crash":
+            await trio.sleep_forever()  # its block is about to cancel us
         lifetime.ending = life.ending
         lifetime.stopping = trio.current_time()
         lifetime.end_of_grace = lifetime.stopping + life.grace * TICK
@@ -203,5 +259,5 @@ class _World:
                 answer = await client.probe()
             except trpc.RPCError as error:
                 answer = error
-            expect(answer == len(self._schedule.lives) - 1, "recovers", repr(answer))
+            expect(answer == len(self._ledger.lives) - 1, "recovers", repr(answer))
         expect(server.buffered_bytes <= allowance, "nothing left", server)

@@ -38,11 +38,19 @@ class Child:
     async def stop(self):
         self._is_expected_to_end = True
         await self.process.stdin.aclose()
+        await self._expect_exit(0)
+
+    async def end_by(self, signal_number, status):
+        self._is_expected_to_end = True
+        self.process.send_signal(signal_number)
+        await self._expect_exit(status)
+
+    async def _expect_exit(self, status):
         with trio.move_on_after(HUNG_SECONDS):
-            if await self.process.wait():
+            if await self.process.wait() != status:
                 self._note(self._findings.wrong, f"exited with {self.process.returncode}")
             return
-        self._note(self._findings.hung, "did not exit")
+        self._note(self._findings.hung, f"did not exit with {status}")
 
     def sample(self):
         # Shared memory is left out of the size, but each segment holds a descriptor.

@@ -11,7 +11,7 @@ import numpy as np
 
 import trpc
 
-from .reporting import report, report_until_stopped, run_child
+from .reporting import options_of, report, report_until_stopped, run_child
 
 # No fault lasts a third of this. Calls have no timeout, so nothing but trpc can end them.
 HUNG_SECONDS = 15
@@ -179,7 +179,7 @@ async def main(targets):
     async with AsyncExitStack() as stack:
         for target in targets:
             address = target["address"]
-            options = target["options"] | {"max_stream_items": _STREAM_WINDOW}
+            options = options_of(target) | {"max_stream_items": _STREAM_WINDOW}
             client = await stack.enter_async_context(trpc.connect(address, **options))
             loads.append(
                 Load(client, stack.enter_context(trpc.RPCClient(address, **options)), target)

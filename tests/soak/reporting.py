@@ -3,11 +3,18 @@
 import json
 import logging
 import os
+import random
+import signal
 import sys
+import threading
 
 import anyio
 
+from trpc._protocol import Session
+
 PERIOD = 0.25
+# Exit codes.
+INTERRUPTED, CRASHED = 130, 70
 
 
 def report(**fields):
@@ -17,10 +24,13 @@ def report(**fields):
 class _LogReporter(logging.Handler):
     def emit(self, record):
         # A shutdown logs each one-way call that it refuses or cancels, since nobody else will hear.
-        if record.msg.startswith("the one-way call") and record.getMessage().endswith("shut down"):
+        text = self.format(record)
+        if record.msg.startswith("the one-way call") and text.endswith("shut down"):
             report(warning="a shutdown ended a one-way call")
+        elif text.rstrip().endswith(("reporting.Bug", "KeyboardInterrupt")):
+            report(warning="a planned crash or Ctrl-C was logged")
         elif record.levelno >= logging.ERROR or record.msg.startswith("dropped a client"):
-            report(wrong=self.format(record)[-2000:])
+            report(wrong=text[-2000:])
         else:
             report(warning=record.msg)
 
@@ -33,7 +43,42 @@ async def report_until_stopped(state):
             return
 
 
+async def pass_through(request, proceed):
+    """Middleware that changes nothing, for the ends that ask for some."""
+    request.map_items(lambda item: item)
+    return await proceed()
+
+
+def options_of(target):
+    return target["options"] | {"middleware": [pass_through] * random.randrange(2)}
+
+
+class Bug(Exception):
+    pass
+
+
+def _crash_a_reader(number, frame):
+    def crash(session):
+        raise Bug
+
+    Session.next_event = crash
+
+
 def run_child(main):
+    """SIGUSR1 makes trpc's next reader crash. That, or Ctrl-C, must come out of the blocks."""
     logging.getLogger().addHandler(_LogReporter(logging.WARNING))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGUSR1, _crash_a_reader)
     backend, targets = json.loads(sys.argv[1])
-    anyio.run(main, targets, backend=backend)
+    status = 0
+    try:
+        anyio.run(main, targets, backend=backend)
+    except* KeyboardInterrupt:
+        status = INTERRUPTED
+    except* Bug:
+        status = CRASHED
+    if threads := [
+        t.name for t in threading.enumerate() if t.name in ("trpc client", "trpc server")
+    ]:
+        report(wrong=f"these outlived their blocks: {threads}")
+    sys.exit(status)

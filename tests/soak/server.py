@@ -10,7 +10,7 @@ import anyio
 
 import trpc
 
-from .reporting import report_until_stopped, run_child
+from .reporting import options_of, report_until_stopped, run_child
 
 
 class Service:
@@ -56,7 +56,7 @@ class Service:
 async def main(targets):
     async with AsyncExitStack() as stack:
         servers = [
-            await stack.enter_async_context(trpc.serve(Service(), t["address"], **t["options"]))
+            await stack.enter_async_context(trpc.serve(Service(), t["address"], **options_of(t)))
             for t in targets
         ]
 

@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack
 import trio
 
 from .children import child
+from .reporting import CRASHED, INTERRUPTED
 
 _BACKENDS = ("trio", "asyncio")
 _SHORT_HEARTBEAT = {"heartbeat_timeout": 2}
@@ -141,6 +142,14 @@ class Soak:
         elif random.random() < 0.1:
             faults["clean stops"] += 1
             await victim.stop()
+            return
+        elif random.random() < 0.3:
+            faults[f"{role} Ctrl-Cs"] += 1
+            await victim.end_by(signal.SIGINT, INTERRUPTED)
+            return
+        elif random.random() < 0.15:
+            faults[f"{role} crashes"] += 1
+            await victim.end_by(signal.SIGUSR1, CRASHED)
             return
         faults[f"{role} kills"] += 1
         await victim.kill()
