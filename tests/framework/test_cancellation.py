@@ -294,3 +294,25 @@ async def test_a_cancellation_around_both_blocks_ends_them_and_their_handlers(ba
                 scope.cancel()
     assert scope.cancelled_caught
     assert probe.journal.count("ended") == probe.journal.count("began") == 2
+
+
+async def test_connect_takes_a_default_timeout_for_every_verb(backend):
+    async with client_of(Probe(), timeout=0.01) as client:
+        await trpc.connection(client).wait_ready()
+        assert 50 < await client.time_left().remote_async(timeout=100) <= 100
+        for waiting in (client.hang(), client.hang().remote_async(), collect(client.stall())):
+            with pytest.raises(trpc.RPCTimeout, match=r"after 0\.0"):
+                await waiting
+
+
+@pytest.mark.parametrize("backend", ["asyncio"])
+async def test_asyncio_timeout_cancels_a_call_and_sends_no_deadline(backend):
+    async with client_of(probe := Probe()) as client:
+        async with asyncio.timeout(100):
+            assert await client.time_left() is None
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(None) as timeout, anyio.create_task_group() as tasks:
+                tasks.start_soon(client.hang().remote_async)
+                await probe.journal.wait("began")
+                timeout.reschedule(0)
+        await probe.journal.wait("ended")

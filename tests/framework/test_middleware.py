@@ -1,4 +1,5 @@
 import contextvars
+import threading
 
 import anyio
 import pytest
@@ -328,3 +329,74 @@ def test_a_blocking_clients_futures_are_cancelled_and_time_out_through_middlewar
 def test_middleware_that_is_no_list_of_functions_is_refused(make_address):
     with pytest.raises(TypeError, match="a list of async functions"):
         trpc.connect(make_address("unix"), middleware=passing)
+
+
+@both_sides
+@pytest.mark.parametrize("method", ["refusing", "refusing_in_thread"])
+@pytest.mark.parametrize(
+    "error", [trpc.RPCOverloaded("not now"), trpc.RPCCancelled("gone", may_have_run=False)]
+)
+async def test_an_error_after_an_item_does_not_invite_a_retry(backend, side, method, error):
+    async def retry_once(request, proceed):
+        try:
+            return await proceed()
+        except (trpc.RPCOverloaded, trpc.RPCCancelled):
+            return await proceed()
+
+    def refusing_in_thread():
+        yield from (1, 2)
+        raise error.with_traceback(None)
+
+    async def refusing():
+        for item in refusing_in_thread():
+            yield item
+
+    items = []
+    async with client_of(offering(refusing, refusing_in_thread), **on(side, retry_once)) as client:
+        with pytest.raises(trpc.RPCStreamingError, match=type(error).__name__):
+            async for item in client[method]():
+                items.append(item)
+    assert items == [1, 2]
+
+
+async def test_a_clients_item_hook_runs_in_its_middlewares_context_and_its_error_goes_there(
+    backend,
+):
+    name, seen = contextvars.ContextVar("name"), []
+
+    async def naming(request, proceed):
+        name.set("the middleware's")
+        request.map_items(lambda number: (name.get(), 1 // (2 - number)))
+        try:
+            return await proceed()
+        except ZeroDivisionError:
+            raise KeyError("translated") from None
+
+    async with client_of(probe := Probe(), **on("client", naming)) as client:
+        with pytest.raises(KeyError, match="translated"):
+            async for item in client.count():
+                seen.append(item)
+        await probe.journal.wait("ended")
+    assert seen == [("the middleware's", 0), ("the middleware's", 1)]
+
+
+@pytest.mark.parametrize("middleware", [[], [passing]], ids=["without", "with"])
+def test_unsent_futures_are_bounded_with_middleware_as_without(middleware):
+    options = {"max_in_flight": 1, "max_buffered_bytes": 10_000, "middleware": middleware}
+    with blocking_client_of(probe := Probe(), **options) as client:
+        futures = [client.hear("go").remote_future()]
+
+        def flood():
+            for _ in range(200):
+                futures.append(client.echo(bytes(1000)).remote_future())
+                client.echo().remote_future(block=False).exception()  # the loop has caught up
+
+        flooder = threading.Thread(target=flood)
+        flooder.start()
+        while trpc.connection(client).statistics().calls_waiting < 10:
+            client.echo().remote_future(block=False).exception()
+        flooder.join(0.1)
+        assert len(futures) == 11
+        probe.journal.note("go")
+        flooder.join()
+        assert [future.result() for future in futures[1:]] == [bytes(1000)] * 200

@@ -337,3 +337,35 @@ async def test_a_blocking_read_on_the_clients_own_loop_is_refused(backend):
         with pytest.raises(RuntimeError, match="would block the event loop"):
             next(stream)
         stream.close()
+
+
+@both_generators
+@pytest.mark.parametrize(("window", "ahead"), [(1, 1), (3, 3), (100, 10)])
+async def test_a_window_bounds_that_one_stream(backend, method, window, ahead):
+    journal = Journal()
+
+    def count_in_thread(name):
+        while True:
+            yield journal.note(name)
+
+    async def count(name):
+        for item in count_in_thread(name):
+            yield item
+
+    async with client_of(offering(count, count_in_thread), max_stream_items=10) as client:
+        async with client[method]("bounded").remote_streaming(window=window) as stream:
+            for read in range(25):
+                await journal.wait("bounded", read + 1)
+                await settle(client)
+                assert journal.count("bounded") <= read + ahead
+                assert read or journal.count("bounded") == ahead
+                await anext(stream)
+            async with client[method]("other"):
+                await journal.wait("other", 10)
+
+
+@pytest.mark.parametrize("window", [0, -1, 1.5, True])
+async def test_a_senseless_window_is_refused(window):
+    async with client_of(Probe()) as client:
+        with pytest.raises(ValueError, match="window must be a whole number"):
+            client.count().remote_streaming(window=window)

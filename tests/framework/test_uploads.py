@@ -1,5 +1,7 @@
 import asyncio
 import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import numpy as np
@@ -252,3 +254,47 @@ async def test_a_blocking_client_reads_an_async_source_on_the_callers_loop(backe
         assert await client.total(bound_to_this_loop()) == 5
         assert await collect(client.double(upload([1, 2]))) == [2, 4]
     assert journal.entries == ["began", "ended"]
+
+
+@pytest.mark.parametrize("loop", ["trio", "asyncio", "the client's own", "a thread"])
+def test_an_upload_has_ended_when_a_blocking_clients_close_returns(loop):
+    source = Journal()
+
+    async def slow_to_clean_up():
+        try:
+            yield source.note("made")
+            await anyio.sleep_forever()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await anyio.sleep(0.02)
+            source.note("ended")
+
+    def plain():
+        try:
+            while True:
+                yield source.note("made")
+        finally:
+            threading.Event().wait(0.02)
+            source.note("ended")
+
+    async def call_and_stay():
+        await record([], client.count_them(slow_to_clean_up()))
+        await source.wait("closed")
+
+    async def count_them(items):
+        await anext(items)
+        await anyio.sleep_forever()
+
+    options = {"close_timeout": 30, "max_stream_items": 1}
+    with (
+        ThreadPoolExecutor(1) as threads,
+        blocking_client_of(offering(count_them), **options) as client,
+    ):
+        if loop in ("trio", "asyncio"):
+            threads.submit(anyio.run, call_and_stay, backend=loop)
+        else:
+            client.count_them(plain() if loop == "a thread" else slow_to_clean_up()).remote_future()
+        source.block("made")
+        client.close()
+        source.note("closed")
+    assert source.entries[-2:] == ["ended", "closed"]

@@ -112,3 +112,42 @@ async def test_a_cut_connection_is_made_again_and_no_call_is_sent_twice(
                 await ready(client)
                 await client.saw("cancelled")
                 assert await client.journal() == ["waiting", "cancelled"]
+
+
+_SHORT_OF_DESCRIPTORS = """
+    import asyncio, os, resource, sys, trpc, trpc._transport.zmq_listener
+
+    async def use(role, timeout=0.05):
+        if role == "server":
+            async with trpc.serve({}, "tcp://127.0.0.1:0"):
+                return
+        async with trpc.connect(sys.argv[1], connect_timeout=timeout) as client:
+            await client.echo(1)
+
+    async def main():
+        await use("client", 30)  # so that all is imported
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        files = []
+        try:
+            while True:
+                files.append(os.open(os.devnull, os.O_RDONLY))
+        except OSError:
+            pass
+        for spare in range(1, 20):
+            os.close(files.pop())
+            for role in ("client", "server"):
+                try:
+                    await use(role)
+                except OSError as error:
+                    assert spare > 8 or "Too many open files" in str(error), error
+        print("survived")
+
+    asyncio.run(main())
+"""
+
+
+def test_a_tcp_end_that_is_short_of_descriptors_raises_os_error_and_does_not_abort(processes):
+    server = processes.server(Subject, "tcp://127.0.0.1:0")
+    program = processes.script(_SHORT_OF_DESCRIPTORS, server.address)
+    assert program.communicate(timeout=PATIENCE)[0] == "survived\n"

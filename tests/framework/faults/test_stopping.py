@@ -136,3 +136,34 @@ async def test_a_senseless_grace_is_refused_and_the_server_goes_on(grace, make_a
             await server.shutdown(grace)
         async with trpc.connect(server.address) as client:
             assert await client.echo(1) == 1
+
+
+async def test_a_draining_servers_clients_say_lost_while_their_calls_finish(address, backend):
+    async with trpc.serve(subject := Subject(), address) as server:
+        async with trpc.connect(server.address) as client, anyio.create_task_group() as tasks:
+            calls = Outcomes(tasks)
+            calls.start(client.wait_for("go"))
+            await subject.saw("waiting")
+            async with client.count() as stream:
+                await anext(stream)
+                server.shutdown_nowait(grace=3600)
+                with anyio.fail_after(PATIENCE):
+                    while trpc.connection(client).state == "ready":  # with no call to tell it
+                        await anext(stream)
+                assert trpc.connection(client).state == "lost"
+                assert not (await error_of(client.echo(1), trpc.RPCCancelled)).may_have_run
+                await anext(stream)
+            await subject.note("go")
+    assert calls == ["go"]
+
+
+def test_a_server_that_stops_before_a_new_clients_first_call_cancels_that_call(address):
+    for _ in range(20):
+        with trpc.RPCServer(Subject()) as server:
+            server.bind(address)
+            server.start()
+            with trpc.RPCClient(server.address, connect_timeout=3600) as client:
+                server.shutdown()
+                with pytest.raises(trpc.RPCCancelled) as caught:
+                    client.echo(1).remote(PATIENCE)
+                assert not caught.value.may_have_run
