@@ -6,11 +6,13 @@ import trio
 
 import trpc
 
+from .faults import side
 from .schedule import LONG, TICK
 from .service import Planned, index_of, parcel, pause, upload
 
 
 async def make_call(client, call, schedule, ledger, scope):
+    side.set(call.client)  # its middleware and its uploads run in a copy of this context
     history = ledger.calls[call.number]
     history.began = history.waiting_since = trio.current_time()
     history.place = ledger.next_place()

@@ -55,8 +55,9 @@ _SENDING_CLIENT = """
                 interrupt_after_the_next_send()
                 await client.wait_for("never")
             except (KeyboardInterrupt, anyio.get_cancelled_exc_class()):
-                await client.saw("cancelled")
-                print(trpc.connection(client).statistics().connections_made)
+                while trpc.connection(client).statistics().calls_in_flight:
+                    await client.echo(1)
+                print(await client.echo(1), trpc.connection(client).statistics().connections_made)
 
     anyio.run(main, backend=backend)
 """
@@ -96,7 +97,7 @@ def test_ctrl_c_as_a_client_sends_cancels_that_call_alone(backend, make_address,
         server.bind(make_address("unix"))
         server.start()
         source = _AFTER_THE_NEXT_SEND + _SENDING_CLIENT
-        assert output_of(processes, source, server.address, backend) == "1\n"
+        assert output_of(processes, source, server.address, backend) == "1 1\n"
 
 
 def test_ctrl_c_interrupts_a_trio_handler_and_leaves_the_block(make_address, processes):
