@@ -26,7 +26,7 @@ from ._options import Settings
 from ._protocol import Code, Session, events
 from ._runtime import Condition, Nursery, Runtime, Task, Waiter
 from ._stream import Inlet
-from ._transport import Link
+from ._transport import Arrival, Link
 
 logger = logging.getLogger("trpc")
 
@@ -186,24 +186,31 @@ class Connection(ABC, Generic[S]):
         self.flush()
 
     async def _read(self, task: Task) -> None:
-        link, session = self.link, self.session
         while not self.is_closed:
             try:
-                arrivals = await link.receive()
+                arrivals = await self.link.receive()
             except (OSError, ProtocolError) as error:
                 self.close(error.with_traceback(None))
                 return
             self.heard_at = self.runtime.now()
-            try:
-                while arrivals:
-                    session.receive(*arrivals.pop(0))
-                    while (event := session.next_event()) is not None:
-                        if (pause := self.on_event(event)) is not None:
-                            await pause
-            except (ProtocolError, MemoryError) as error:  # this peer fails, and the others go on
-                self.drop(error)
-            if not self._is_flush_due and not session.outbox.is_idle():
+            while (event := self._next_event(arrivals)) is not None:
+                if (pause := self.on_event(event)) is not None:
+                    await pause
+            if not self._is_flush_due and not self.session.outbox.is_idle():
                 self.flush()
+
+    def _next_event(self, arrivals: list[Arrival]) -> events.Event | None:
+        """Whatever goes wrong with a peer's frames fails that peer, and crashes no task."""
+        session = self.session
+        try:
+            while (event := session.next_event()) is None and arrivals:
+                session.receive(*arrivals.pop(0))
+        except Exception as error:
+            if not isinstance(error, ProtocolError):  # out of memory, say
+                logger.exception("cannot take a frame; closing the connection")
+            self.drop(error)
+            return None
+        return event
 
     async def _send(self, task: Task) -> None:
         outbox = self.session.outbox

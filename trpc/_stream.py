@@ -290,6 +290,7 @@ class Stream(Generic[T_co]):
             raise
         raise StopIteration if inlet.error is None else inlet.error
 
+    @protected
     def close(self) -> None:
         """Cancel the remote generator, and drop what has not been read."""
         self._begin.clear()
@@ -314,6 +315,7 @@ class Stream(Generic[T_co]):
             raise
         return self
 
+    @protected
     async def __aexit__(self, *exc_info: object) -> None:
         self.close()
 

@@ -1,6 +1,7 @@
 """The live tasks are those of the manual's picture, and a crash of one ends its block."""
 
 import asyncio
+import errno
 import gc
 import logging
 import subprocess
@@ -12,12 +13,13 @@ import trio
 
 import trpc
 from trpc._client.end import ClientEnd
+from trpc._protocol import inbox
 from trpc._server.call import ServerCall
 from trpc._server.end import ServerEnd
 from trpc._transport.unix import UnixDialer, _AcceptedLink
 
 from .journal import PATIENCE, Journal
-from .probe import Probe, blocking_client_of, client_of, offering, record, settle, upload
+from .probe import Probe, blocking_client_of, client_of, offering, record, served, settle, upload
 
 
 def our_tasks():
@@ -215,6 +217,20 @@ async def test_a_crash_in_a_server_tells_its_callers_and_is_raised_from_its_bloc
         assert "server at" not in picture()
     assert type(outcomes[0]) is trpc.RPCConnectionLost
     assert "Bug" in str(outcomes[0].cause)
+
+
+async def test_a_frame_that_cannot_be_taken_drops_its_peer_and_crashes_nothing(
+    backend, monkeypatch
+):
+    def no_memory(size):
+        raise OSError(errno.ENOMEM, "no memory")
+
+    async with served(Probe(), max_shared_memory=0) as (server, client):
+        async with trpc.connect(server.address) as bystander:
+            monkeypatch.setattr(inbox, "allocate", no_memory)
+            with pytest.raises(trpc.RPCConnectionLost, match="no memory"):
+                await client.echo(bytes(2 << 20))
+            assert await bystander.echo(1) == 1
 
 
 def test_a_crash_in_a_blocking_client_reaches_its_caller_and_its_close(break_now, caplog):

@@ -10,7 +10,8 @@ import threading
 
 import anyio
 
-from trpc._protocol import Session
+from trpc._client.end import ClientEnd
+from trpc._server.end import ServerEnd
 
 PERIOD = 0.25
 # Exit codes.
@@ -58,10 +59,10 @@ class Bug(Exception):
 
 
 def _crash_a_reader(number, frame):
-    def crash(session):
+    def crash(end, event):
         raise Bug
 
-    Session.next_event = crash
+    ClientEnd.on_event = ServerEnd.on_event = crash
 
 
 def run_child(main):

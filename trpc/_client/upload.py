@@ -72,6 +72,8 @@ class Upload:
         try:
             has_ended = await self._outlet.pump(self._source, loop)
         except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) and loop is self._runtime:
+                raise  # which ends the client's block, and so the call
             self._finish(error if isinstance(error, Exception) or not task.cancel_called else None)
             if isinstance(error, KeyboardInterrupt):
                 raise

@@ -182,6 +182,10 @@ class _Host(Host):
         return task
 
 
+def _reraise(error: BaseException) -> None:
+    raise error
+
+
 class AsyncioRuntime(Runtime):
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__()
@@ -195,6 +199,7 @@ class AsyncioRuntime(Runtime):
         return _Host(self)
 
     def start_guest(self, body: TaskBody, name: str, context: Context) -> Task:
+        self.on_crash = _reraise  # it has no block, so asyncio must have its Ctrl-C
         task = _Task()
         self.loop.create_task(task.run(body, self, {}), name=f"trpc {name}", context=context)
         return task

@@ -1,6 +1,7 @@
 """The runtime on trio. Each task runs in a shielded cancel scope, which its handle cancels."""
 
 import math
+import signal
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context
@@ -130,6 +131,14 @@ class _Nursery(Host):
         return task
 
 
+@lowlevel.enable_ki_protection
+def _pass_on_interrupt(error: BaseException) -> None:
+    """A guest may not raise, and has no block. From here, trio takes Ctrl-C to the main task."""
+    if not isinstance(error, KeyboardInterrupt):
+        raise error
+    signal.raise_signal(signal.SIGINT)
+
+
 class TrioRuntime(Runtime):
     scopes_carry_deadlines = True
     shuffles_tasks = True
@@ -154,6 +163,7 @@ class TrioRuntime(Runtime):
         return _Nursery(self)
 
     def start_guest(self, body: TaskBody, name: str, context: Context) -> Task:
+        self.on_crash = _pass_on_interrupt
         task = _Task(shield=False)
         lowlevel.spawn_system_task(task.run, body, self, {}, name=f"trpc {name}", context=context)
         return task

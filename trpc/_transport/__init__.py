@@ -2,11 +2,12 @@
 
 from . import memory, unix
 from .address import Address, get_unique_ipc_addr
-from .base import Dialer, Link, Listener, TransportSettings
+from .base import Arrival, Dialer, Link, Listener, TransportSettings
 from .keys import Key, read_key
 
 __all__ = [
     "Address",
+    "Arrival",
     "Dialer",
     "Key",
     "Link",

@@ -80,6 +80,27 @@ _BUSY_HANDLER = """
 """
 
 
+_INTERRUPTED_GUEST = """
+    async def source():
+        yield 1
+        signal.raise_signal(signal.SIGINT)
+        await anyio.sleep_forever()
+
+    async def main():
+        with anyio.move_on_after(20):
+            try:
+                await client.gather(source())
+            except RuntimeError:
+                await anyio.sleep_forever()
+
+    with trpc.RPCClient(address) as client:
+        try:
+            anyio.run(main, backend=backend)
+        except KeyboardInterrupt:
+            print(client.echo("interrupted").remote())
+"""
+
+
 def output_of(processes, source, *arguments):
     program = processes.script(source, *arguments, stderr=subprocess.PIPE)
     output, errors = program.communicate(timeout=3 * PATIENCE)
@@ -98,6 +119,16 @@ def test_ctrl_c_as_a_client_sends_cancels_that_call_alone(backend, make_address,
         server.start()
         source = _AFTER_THE_NEXT_SEND + _SENDING_CLIENT
         assert output_of(processes, source, server.address, backend) == "1 1\n"
+
+
+def test_ctrl_c_in_an_upload_on_the_callers_loop_reaches_the_caller(
+    backend, make_address, processes
+):
+    with trpc.RPCServer(Subject()) as server:
+        server.bind(make_address("unix"))
+        server.start()
+        source = _AFTER_THE_NEXT_SEND + _INTERRUPTED_GUEST
+        assert output_of(processes, source, server.address, backend) == "interrupted\n"
 
 
 def test_ctrl_c_interrupts_a_trio_handler_and_leaves_the_block(make_address, processes):
