@@ -26,9 +26,11 @@ nav:
       - how-to/own-types.md
       - how-to/threads-and-notebooks.md
       - how-to/spawn.md
+      - how-to/pools-and-groups.md
       - how-to/batch.md
       - how-to/typed-clients.md
       - how-to/middleware.md
+      - how-to/find-a-slow-call.md
       - how-to/test-your-service.md
       - how-to/cli.md
       - how-to/port-from-tensorrt-llm.md

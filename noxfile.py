@@ -63,6 +63,13 @@ def bench_release(session: nox.Session) -> None:
     run_module(session, "benchmarks.release")
 
 
+@nox.session(name="bench-processes")
+def bench_processes(session: nox.Session) -> None:
+    """Pools, groups and batches beside Ray, Ray Serve and Monarch."""
+    install(session, "ray[serve]==2.61.0", "torchmonarch==0.7.0", extras="worker")
+    run_module(session, "benchmarks.processes")
+
+
 @nox.session(name="bench-engine")
 def bench_engine(session: nox.Session) -> None:
     """The torch engine beside transformers."""
@@ -125,6 +132,20 @@ def soak(session: nox.Session) -> None:
     """Real processes under load, killed, stopped and cut off."""
     install(session, group="test")
     run_module(session, "tests.soak", "--seconds", "600")
+
+
+@nox.session(name="soak-pool")
+def soak_pool(session: nox.Session) -> None:
+    """A pool under load, through 1,000 kills, rolls and resizes."""
+    install(session)
+    run_module(session, "tests.soak.pool")
+
+
+@nox.session(name="ray-cluster")
+def ray_cluster(session: nox.Session) -> None:
+    """Pools and groups on a Ray cluster of two nodes, in network namespaces. It needs root."""
+    install(session, "torch", extras="ray", group="test")
+    session.run("pytest", *(session.posargs or ["tests/ray_cluster"]))
 
 
 @nox.session

@@ -16,7 +16,7 @@ import pytest
 
 LISTINGS = Path(__file__).parent / "public_api"
 FRAMEWORK = ["trpc", "trpc.testing", "trpc.otel", "trpc.nvtx", "trpc.prometheus"]
-WORKER = ["gpu_worker", "gpu_worker.engines", "gpu_worker.ray", "gpu_worker.testing"]
+WORKER = ["trpc.ray", "gpu_worker", "gpu_worker.engines", "gpu_worker.ray", "gpu_worker.testing"]
 PROTOCOL_METHODS = {
     *("__init__", "__call__", "__getitem__", "__await__"),
     *("__iter__", "__next__", "__enter__", "__exit__"),
@@ -25,7 +25,7 @@ PROTOCOL_METHODS = {
 # Users are handed these and never make one, so their constructors may change.
 HANDED_OUT = {
     *("BlockingCallBuilder", "CallContext", "Client", "ClientConnection", "Peer", "Request"),
-    *("Batched", "Router", "Server", "Spawned", "Stream"),
+    *("Batched", "Member", "Members", "Router", "Server", "Spawned", "Stream"),
 }
 
 

@@ -25,6 +25,7 @@ from ._errors import (
     RPCStreamingError,
     RPCTimeout,
 )
+from ._members import Member, Members, each, group, members, pool
 from ._middleware import Middleware, Request
 from ._server import (
     CallContext,
@@ -47,6 +48,8 @@ __all__ = [
     "Client",
     "ClientConnection",
     "ConnectionStatistics",
+    "Member",
+    "Members",
     "Middleware",
     "Peer",
     "RPCAuthError",
@@ -73,9 +76,13 @@ __all__ = [
     "connect",
     "connection",
     "current_call",
+    "each",
     "endpoint",
     "endpoints",
     "get_unique_ipc_addr",
+    "group",
+    "members",
+    "pool",
     "read_key",
     "register",
     "serve",

@@ -11,16 +11,18 @@ import inspect
 import threading
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence, Set, Sized
-from contextvars import Context
+from contextvars import copy_context
 from types import MethodType, TracebackType
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, get_args, get_origin, overload
 
 import anyio
 import anyio.lowlevel
-import anyio.to_thread
 
 from ._client import Call
 from ._limits import check_count, check_seconds
+from ._runtime import Task, ThreadJob, current_runtime, start_thread
+from ._served import served
+from ._server.call import ServerCall
 
 P = ParamSpec("P")
 A = TypeVar("A")
@@ -55,14 +57,14 @@ class _Item:
 class _Batch:
     def __init__(self, items: list[_Item]) -> None:
         self.items = items
-        self.scope = anyio.CancelScope(shield=True)
+        self.task: Task | None = None
         self.ended = anyio.Event()
         for item in items:
             item.batch = self
 
     def cancel_if_abandoned(self) -> None:
-        if not self.ended.is_set() and all(item.has_left for item in self.items):
-            self.scope.cancel()
+        if self.task is not None and all(item.has_left for item in self.items):
+            self.task.cancel()
 
 
 class _Queue:
@@ -76,12 +78,13 @@ class Batched(Generic[P, R]):
     """What `@trpc.batched` makes of a function: an async function of one item."""
 
     def __init__(
-        self, function: Callable[..., Any], max_size: int, max_wait: float, runner: Runner
+        self, function: Callable[..., Any], max_size: int, max_wait: float, runner: Runner | None
     ) -> None:
         functools.update_wrapper(self, function)
         self.__signature__ = _single_item_signature(function)
         self._function = function
         self._name = getattr(function, "__name__", repr(function))
+        self._is_async = any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function))))
         self._max_size = max_size
         self._max_wait = max_wait
         self._runner = runner
@@ -151,28 +154,32 @@ class Batched(Generic[P, R]):
         await anyio.lowlevel.checkpoint()  # calls that arrived with this one get to join
         size = min(len(queue.waiting), self._max_size)
         batch = _Batch([queue.waiting.popitem(last=False)[0] for _ in range(size)])
-        async with anyio.create_task_group() as tasks:
-            # In an empty context: the batch must not take on the deadline of one of its callers.
-            start = functools.partial(tasks.start_soon, name=f"trpc batch of {self._name}")
-            Context().run(start, self._run, batch)
+        runner = self._runner or _runner_of_this_call()
+        context = copy_context()
+        context.run(served.set, None)  # a batch must not take on the deadline of one of its callers
+        async with current_runtime().open_nursery() as nursery:
+            run = functools.partial(self._run, batch, runner)
+            batch.task = nursery.start(run, f"batch of {self._name!r}", context)
             try:
                 await batch.ended.wait()
             finally:
                 leader.leave()
+                if not batch.ended.is_set():
+                    await nursery.runtime.shielded(batch.ended.wait)
 
-    async def _run(self, batch: _Batch) -> None:
+    async def _run(self, batch: _Batch, runner: Runner, task: Task) -> None:
         results: list[Any] = [RuntimeError(f"the batch of {self._name!r} was interrupted")]
         results *= len(batch.items)
         try:
-            with batch.scope:
-                if inspect.iscoroutinefunction(inspect.unwrap(self._function)):
-                    call = self._start(batch)
-                    results = self._check(batch, await call) if batch.items else []
-                else:
-                    results = await self._runner(lambda: self._check(batch, self._start(batch)))
+            if self._is_async:
+                call = self._start(batch)
+                results = self._check(batch, await call) if batch.items else []
+            else:
+                results = await runner(lambda: self._check(batch, self._start(batch)))
         except (Exception, SystemExit) as error:
             results = [error] * len(batch.items)
         finally:
+            batch.task = None
             for item, result in zip(batch.items, results, strict=False):
                 item.result = result
                 if isinstance(result, BaseException):
@@ -202,6 +209,22 @@ class Batched(Generic[P, R]):
                 f"for a batch of {len(batch.items)}; it must return one result for each caller"
             )
         return list(results)  # type: ignore[call-overload, no-any-return]
+
+
+def _runner_of_this_call() -> Runner:
+    """The server's own threads, which hold a service's `one_thread` and its modes of torch."""
+    call = served.get()
+    if isinstance(call, ServerCall) and call.task is not None:
+        return call.run_batch
+    return _run_locally
+
+
+async def _run_locally(job: Callable[[], Any]) -> Any:
+    runtime, thread = current_runtime(), ThreadJob(job)
+    start_thread("batch", thread.run_and_finish)
+    # The next batch must not start beside this one, even if all of its callers have left.
+    await runtime.shielded(lambda: thread.changed.wait_for(lambda: thread.is_done, runtime))
+    return thread.result()
 
 
 def _single_item_signature(function: Callable[..., Any]) -> inspect.Signature:
@@ -274,6 +297,6 @@ def batched(*, max_size: int = 32, max_wait: float = 0) -> _Decorator:
 
     def decorate(function: Callable[..., Any], /) -> Any:
         _check_batchable(function)
-        return Batched(function, max_size, max_wait, anyio.to_thread.run_sync)
+        return Batched(function, max_size, max_wait, None)
 
     return decorate

@@ -106,5 +106,6 @@ def failed_after_items(method: str, error: BaseException) -> RPCStreamingError:
     return RPCStreamingError(f"{method!r} raised {summarize(error)} after its first item", error)
 
 
-def timed_out(method: str, seconds: float) -> RPCTimeout:
-    return RPCTimeout(f"the call of {method!r} timed out after {max(seconds, 0):.3g} s")
+def timed_out(method: str, seconds: float, is_queued: bool = False) -> RPCTimeout:
+    where = ", and never left the server's queue" if is_queued else ""
+    return RPCTimeout(f"the call of {method!r} timed out after {max(seconds, 0):.3g} s{where}")

@@ -1,6 +1,7 @@
 """The sending end of a stream, which reads a generator while the stream has credit."""
 
 import math
+import operator
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
 from typing import Any
@@ -81,23 +82,31 @@ class Outlet:
                 iterator.close()
 
     def pump_in_thread(
-        self, source: Iterable[Any], transform: Callable[[Any], Any] | None = None
+        self,
+        source: Iterable[Any],
+        transform: Callable[[Any], Any] | None = None,
+        run: Callable[[Callable[[], Any]], Any] = operator.call,
     ) -> bool:
-        """The same, for a plain generator."""
+        """The same, for a plain generator. `run` may take each step to another thread."""
         runtime, iterator = self._connection.runtime, iter(source)
         pacer, encode = Pacer(runtime), self._connection.encoder.encode
+
+        def send_next() -> bool:
+            try:
+                item = next(iterator)
+            except StopIteration:
+                return False
+            if self.is_open:
+                item = encode(item if transform is None else transform(item), self._subject)
+                if type(item) is Parcel and item.needs_device:
+                    item.wait_for_device()
+                self._post(item)
+            return True
+
         try:
             while self.changed.block_until(self._may_go_on) and self.is_open:
-                try:
-                    item = next(iterator)
-                except StopIteration:
+                if not run(send_next):
                     return True
-                if self.is_open:
-                    item = encode(item if transform is None else transform(item), self._subject)
-                    if type(item) is Parcel and item.needs_device:
-                        item.wait_for_device()
-                    self._post(item)
-                del item
                 if pacer.is_due():
                     # A thread that ran on would keep the GIL from the loop that sends its items.
                     run_on_loop(runtime, self._flush)
@@ -105,7 +114,7 @@ class Outlet:
             return False
         finally:
             if close := getattr(iterator, "close", None):
-                close()
+                run(close)
 
     def _may_go_on(self) -> bool:
         return not self.is_open or (

@@ -3,15 +3,17 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from inspect import isawaitable
 from typing import Any
 
 import anyio
 
+from ._runtime import ThreadJob, current_runtime
 from ._runtime.lone_error import lone_error
 from ._server import Server, serve
+from ._server.service_threads import OneThread, TorchModes
 
 
 class _SignalsOfForks:
@@ -55,37 +57,61 @@ async def serve_until_stopped(
     make_service: Callable[[], Any],
     address: str,
     options: dict[str, Any],
-    grace: float,
+    grace: float | None,
     on_ready: Callable[[Server], Coroutine[Any, Any, None]],
+    *,
+    one_thread: bool = False,
 ) -> BaseException | None:
     """Serve until SIGTERM or a shutdown. Returns the error that the server failed with, if any.
 
-    `on_ready` runs beside the server, and is cancelled when that has closed.
+    `on_ready` runs beside the server, and is cancelled when that has closed. With no `grace`,
+    signals are left alone, for a process that is not ours.
     """
-    forks = _SignalsOfForks()
+    forks = None if grace is None else _SignalsOfForks()
     async with AsyncExitStack() as stack:
-        service = make_service()
-        if isinstance(service, AbstractAsyncContextManager):
-            service = await stack.enter_async_context(service)
-        elif isawaitable(service):
-            service = await service
-        before = signal.getsignal(signal.SIGTERM)
-        signals = stack.enter_context(anyio.open_signal_receiver(signal.SIGTERM))
-        forks.undo(signal.SIGTERM, before)
-        # Whoever started this program may have blocked it, and masks are inherited.
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-
-        async def drain_on_sigterm() -> None:
-            await anext(signals)
-            server.shutdown_nowait(grace)
-            await anext(signals)  # a second one is out of patience
-            server.shutdown_nowait()
-
+        thread = OneThread() if one_thread else None
+        service = await _open_service(make_service, thread, stack)
+        torch_modes = TorchModes()
+        signals = None if forks is None else _receive_sigterm(forks, stack)
         with lone_error():
             async with serve(service, address, **options) as server:
+                # In time for the first call, which needs a handshake and so more turns of the loop.
+                server._dispatcher.workers.adopt(thread, torch_modes)
                 async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(drain_on_sigterm)
+                    if signals is not None and grace is not None:
+                        tasks.start_soon(_drain_on_sigterm, signals, server, grace)
                     tasks.start_soon(on_ready, server)
                     await server.wait_closed()
                     tasks.cancel_scope.cancel()
     return server._error
+
+
+async def _open_service(
+    make_service: Callable[[], Any], thread: OneThread | None, stack: AsyncExitStack
+) -> Any:
+    if thread is None:
+        service = make_service()
+    else:
+        job = ThreadJob(make_service)
+        thread.submit(job.run_and_finish)
+        await job.changed.wait_for(lambda: job.is_done, current_runtime())
+        service = job.result()
+    if isinstance(service, AbstractAsyncContextManager):
+        return await stack.enter_async_context(service)
+    return await service if isawaitable(service) else service
+
+
+def _receive_sigterm(forks: _SignalsOfForks, stack: AsyncExitStack) -> AsyncIterator[int]:
+    before = signal.getsignal(signal.SIGTERM)
+    signals = stack.enter_context(anyio.open_signal_receiver(signal.SIGTERM))
+    forks.undo(signal.SIGTERM, before)
+    # Whoever started this program may have blocked it, and masks are inherited.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    return signals
+
+
+async def _drain_on_sigterm(signals: AsyncIterator[int], server: Server, grace: float) -> None:
+    await anext(signals)
+    server.shutdown_nowait(grace)
+    await anext(signals)  # a second one leaves no grace
+    server.shutdown_nowait()

@@ -51,6 +51,6 @@ def open_client(args: argparse.Namespace) -> RPCClient:
     return RPCClient(args.address, key, args.timeout, connect_timeout=args.connect_timeout)
 
 
-def fetch_description(client: RPCClient, args: argparse.Namespace) -> Any:
+def fetch_description(client: RPCClient, args: argparse.Namespace, **options: bool) -> Any:
     # With the metadata, since the server's middleware may ask for it here too.
-    return client["trpc.describe"]().remote(metadata=dict(args.metadata))
+    return client["trpc.describe"](**options).remote(metadata=dict(args.metadata))

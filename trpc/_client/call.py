@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import Context
 from typing import Any, Literal, Self
 
@@ -59,8 +59,10 @@ class ClientCall:
     connection: Connection[ClientSession] | None = None
     id = -1
     waiter: Waiter | None = None
-    #: What makes the result of its reply, if not its connection.
-    decode: Callable[[bytes | Received], Any] | None = None
+    #: Whether it waits for one of the server's threads, as far as the server has said.
+    is_queued = False
+    #: For a call of a group: the ranks' calls, whose results together are its own.
+    parts: "Sequence[ClientCall]" = ()
     _error: BaseException | None = None
     _reply: bytes | Received | None = None
 
@@ -108,7 +110,12 @@ class ClientCall:
         if self.waiter is not None:
             self.waiter.wake()
 
+    def note_queued(self, is_queued: bool) -> None:
+        self.is_queued = is_queued
+
     async def upload_result(self, runtime: Runtime) -> None:
+        for part in self.parts:
+            await part.upload_result(runtime)
         if self.connection is not None:
             await upload(runtime, self.connection.decoder, self._reply)
 
@@ -119,8 +126,9 @@ class ClientCall:
             finally:
                 self._error = None  # its traceback refers back here
         reply, self._reply = self._reply, None
-        if self.decode is not None and reply is not None:
-            return self.decode(reply)
+        if self.parts:
+            parts, self.parts = self.parts, ()
+            return [part.result() for part in parts]
         return None if reply is None or self.connection is None else self.connection.decode(reply)
 
 

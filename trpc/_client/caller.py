@@ -236,7 +236,7 @@ class Caller:
                         await call.upload_result(runtime)
                     return call.result()
                 channel.cancel(call)
-            raise timed_out(call.method, call.timeout or 0)
+            raise timed_out(call.method, call.timeout or 0, call.is_queued)
         except RPCTimeout:
             await runtime.yield_to_deadline()
             raise

@@ -81,9 +81,10 @@ class ClientConnection:
         await runtime.checkpoint()
         await self._channel.wait_ready(runtime)
 
-    async def describe(self) -> dict[str, Any]:
-        """The server's `methods`, and the `calls` that it is running now."""
-        description: dict[str, Any] = await self._client["trpc.describe"]()
+    async def describe(self, *, stacks: bool = False) -> dict[str, Any]:
+        """The server's `methods`, and the `calls` that it is running now, each with its `stack`."""
+        options = {"stacks": True} if stacks else {}  # an older server takes no arguments
+        description: dict[str, Any] = await self._client["trpc.describe"](**options)
         return description
 
     async def shutdown_server(self) -> None:

@@ -12,9 +12,10 @@ shut down leaves a thread behind. Middleware that stops waiting for a thread ans
 import inspect
 import logging
 import math
+import operator
 from collections.abc import Callable
 from functools import partial
-from threading import get_ident
+from threading import Thread, get_ident
 from typing import Any, Literal
 
 import anyio
@@ -23,7 +24,7 @@ from .._codec import Parcel
 from .._connection import COPIED_AT_ONCE, Connection
 from .._devices import download
 from .._errors import ProtocolError, RPCCancelled, RPCEncodeError, RPCOverloaded
-from .._failures import describe, failed_after_items, invites_retry, summarize
+from .._failures import describe, failed_after_items, invites_retry, summarize, timed_out
 from .._middleware import Request, run_chain
 from .._outlet import Outlet
 from .._protocol import Code, Failure, Mode, ServerSession, events
@@ -91,6 +92,7 @@ class ServerCall:
     inlets: tuple[Inlet, ...] = ()
     _jobs: tuple[ThreadJob[Any], ...] = ()
     _is_abandoned = False
+    _is_queued = False
     _outlet: Outlet | None = None
 
     def __init__(
@@ -118,6 +120,10 @@ class ServerCall:
     @property
     def is_in_thread(self) -> bool:
         return any(not job.is_done for job in self._jobs)
+
+    @property
+    def thread(self) -> Thread | None:
+        return next((job.thread for job in self._jobs if not job.is_done), None)
 
     def time_left(self) -> float:
         if self._deadline == math.inf:
@@ -191,6 +197,19 @@ class ServerCall:
             self.task = self.activity = None
             self._jobs = ()
 
+    async def run_batch(self, function: Callable[[], Any]) -> Any:
+        """On a worker thread. Others depend on it, so this call's cancellation does not count."""
+        workers, runtime = self.dispatcher.workers, self.dispatcher.runtime
+        await workers.reserve(self._connection, self.handler.name)
+        job = workers.start_function(partial(portable_context().run, function), self)
+        self._jobs += (job,)
+        await runtime.shielded(
+            partial(job.changed.wait_for, partial(self._has_ended, job), runtime)
+        )
+        if not job.is_done:
+            raise RPCCancelled(self.dispatcher.goodbye.message)
+        return job.result()
+
     def _take(self, step: Step) -> bool:
         state = _NEXT_STATE[self.state].get(step)
         self.state = state or self.state
@@ -258,11 +277,15 @@ class ServerCall:
             self._start()
             job = workers.start_generator(function, name)
         else:
+            if self._deadline != math.inf and workers.are_all_busy:
+                self._report_queued(True)
             await workers.reserve(self._connection, name)
             if (reason := self.reason or self._reason_to_stop()) is not None:
                 workers.release()
                 self.cancel(reason)
                 raise RPCCancelled(reason.message)
+            if self._is_queued:
+                self._report_queued(False)
             self._start()
             job = workers.start_function(function, self)
         del function
@@ -278,11 +301,16 @@ class ServerCall:
     def _call_plainly(
         self, args: list[Any], kwargs: dict[str, Any], transform: _Transform = None
     ) -> Any:
-        value = self.handler.function(*args, **kwargs)
         if self._outlet is None:
-            return value
-        self._outlet.pump_in_thread(value, transform)
+            return self.handler.function(*args, **kwargs)
+        shared = self.dispatcher.workers.one_thread
+        run = operator.call if shared is None else shared.stepper()
+        generator = run(partial(self.handler.function, *args, **kwargs))
+        self._outlet.pump_in_thread(generator, transform, run)
         return None
+
+    def _report_queued(self, is_queued: bool) -> None:
+        self._is_queued = is_queued
 
     def _answer_plainly(self, args: list[Any], kwargs: dict[str, Any]) -> Outcome:
         outcome = self._encode(self._call_plainly(args, kwargs))
@@ -374,10 +402,8 @@ class ServerCall:
         return (self.state == "queued" and dispatcher.refusal) or dispatcher.goodbye
 
     def _expiry(self) -> Failure:
-        seconds = max(self._deadline - self.arrived, 0)
-        return Failure(
-            Code.EXPIRED, f"the call of {self.handler.name!r} timed out after {seconds:.3g} s"
-        )
+        seconds = self._deadline - self.arrived
+        return Failure(Code.EXPIRED, str(timed_out(self.handler.name, seconds, self._is_queued)))
 
     def _has_sent_items(self) -> bool:
         return self._outlet is not None and self._outlet.has_sent

@@ -12,7 +12,7 @@ from collections.abc import (
     Mapping,
 )
 from types import MappingProxyType, ModuleType
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
 
 from .._limits import MAX_METHOD_NAME
 from .._methods import MARK, offered_by, offered_in
@@ -25,6 +25,17 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
+class _AlreadyRemote(Protocol):
+    """A `@trpc.batched` method, whose type has its remote signature."""
+
+    def with_runner(self, runner: Any, /) -> Any: ...
+
+
+BatchedMethod = TypeVar("BatchedMethod", bound=_AlreadyRemote)
+
+
+@overload
+def endpoint(method: BatchedMethod, /) -> BatchedMethod: ...
 @overload
 def endpoint(
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]], /

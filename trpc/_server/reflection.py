@@ -1,6 +1,5 @@
 """The methods that every server has. No Python method can take their names."""
 
-import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,18 +7,9 @@ from .._served import served
 from .call import ServerCall
 from .dispatcher import Dispatcher
 from .endpoints import Handler
+from .stacks import stack_of
 
 _MOST_CALLS_LISTED = 1000
-
-
-def waiting_place(call: ServerCall) -> str:
-    """The lines at which a call's coroutines wait, from its handler inwards."""
-    frames, link = [], call.activity
-    while frame := getattr(link, "cr_frame", None) or getattr(link, "ag_frame", None):
-        frames.append((frame, frame.f_lineno))
-        link = getattr(link, "cr_await", None) or getattr(link, "ag_await", None)
-    lines = traceback.StackSummary.extract(frames, lookup_lines=False)
-    return " > ".join(f"{f.filename}:{f.lineno} in {f.name}" for f in lines) or "its middleware"
 
 
 def reflection_handlers(
@@ -27,7 +17,7 @@ def reflection_handlers(
 ) -> Iterable[Handler]:
     settings = dispatcher.settings
 
-    async def describe() -> dict[str, Any]:
+    async def describe(stacks: bool = False) -> dict[str, Any]:
         now = dispatcher.runtime.now()
         others = [call for call in calls if call is not served.get()]
         return {
@@ -42,6 +32,7 @@ def reflection_handlers(
                     "method": call.handler.name,
                     "state": "queued" if call.state == "queued" else "running",
                     "seconds": now - call.arrived,
+                    **({"stack": stack_of(call)} if stacks else {}),
                 }
                 for call in others[:_MOST_CALLS_LISTED]
             ],

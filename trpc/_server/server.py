@@ -24,7 +24,8 @@ from .call import ServerCall
 from .dispatcher import Dispatcher
 from .end import ServerEnd
 from .endpoints import Handler, handlers_of, name_function
-from .reflection import reflection_handlers, waiting_place
+from .reflection import reflection_handlers
+from .stacks import waiting_place
 
 logger = logging.getLogger("trpc")
 

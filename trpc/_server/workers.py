@@ -11,6 +11,7 @@ from .._errors import RPCOverloaded
 from .._options import ServerSettings
 from .._runtime import Condition, Runtime, ThreadJob, ThreadPool, start_thread
 from .._served import Served
+from .service_threads import OneThread, TorchModes
 
 logger = logging.getLogger("trpc")
 
@@ -36,6 +37,17 @@ class Workers:
         self._generators: dict[ThreadJob[Any], threading.Thread] = {}
         self._ending: list[threading.Thread] = []  # of generators that have returned
         self._has_warned = False
+        self._torch_modes: TorchModes | None = None
+        self.one_thread: OneThread | None = None
+
+    @property
+    def are_all_busy(self) -> bool:
+        return not self._free
+
+    def adopt(self, one_thread: OneThread | None, torch_modes: TorchModes) -> None:
+        """Before the first call: what the service's factory has left for its handlers."""
+        self.one_thread, self._pool = one_thread, one_thread or self._pool
+        self._torch_modes = torch_modes or None
 
     async def reserve(self, connection: object, method: str) -> None:
         """Wait for a thread. Then call `start_function`, or `release`."""
@@ -66,7 +78,7 @@ class Workers:
             self._queues[connection] = queue
 
     def start_function(self, function: Callable[[], Any], call: Served) -> ThreadJob[Any]:
-        job = ThreadJob(function)
+        job = self._make_job(function)
         try:
             self._pool.submit(job.run, partial(self._runtime.post, self._end_function, job))
         except RuntimeError as error:
@@ -79,7 +91,7 @@ class Workers:
         # It does not queue: to wait for an endless stream would be to hang.
         if len(self._generators) >= (most := self._settings.max_stream_threads):
             raise RPCOverloaded(f"{method!r} was refused at max_stream_threads={most}")
-        job = ThreadJob(function)
+        job = self._make_job(function)
 
         def run() -> None:
             job.run()
@@ -97,6 +109,10 @@ class Workers:
         self._pool.join(_IDLE_THREADS_END_WITHIN, but={job.thread for job in self._functions})
         for thread in self._ending:
             thread.join()
+
+    def _make_job(self, function: Callable[[], Any]) -> ThreadJob[Any]:
+        modes = self._torch_modes
+        return ThreadJob(function if modes is None else partial(modes.run, function))
 
     def _end_function(self, job: ThreadJob[Any]) -> None:
         del self._functions[job]

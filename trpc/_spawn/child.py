@@ -1,24 +1,23 @@
 """What a spawned process runs."""
 
+import atexit
 import faulthandler
 import io
 import os
 import signal
 import socket
 import sys
+import threading
 import traceback
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import anyio
-
-from .._failures import describe, summarize
 from .._program import serve_until_stopped
-from .._protocol import Code
-from .._runtime import run_loop, start_thread
+from .._runtime import current_runtime, run_loop, start_thread
 from .._server import Server
 from .._transport import forks
-from . import control, names
+from . import control, logs, names, reports
 from .process import kernel_can_kill
 
 
@@ -33,8 +32,10 @@ def main(control_fd: int, lifeline: int) -> None:
         faulthandler.enable()
     if not kernel_can_kill():
         start_thread("lifeline", partial(_die_with_parent, lifeline))
-    with socket.socket(fileno=control_fd) as parent:
-        sys.exit(_Child(parent).run())
+    parent = socket.socket(fileno=control_fd)
+    # Registered first and so closed last: other threads and exit handlers may still log.
+    atexit.register(parent.close)
+    sys.exit(_Child(parent).run())
 
 
 def _die_with_parent(lifeline: int) -> None:
@@ -46,6 +47,7 @@ class _Child:
     def __init__(self, parent: socket.socket) -> None:
         self._parent = parent
         self._is_ready = False
+        self._sending = threading.RLock()
 
     def run(self) -> int:
         try:
@@ -54,28 +56,39 @@ class _Child:
             return 0
         try:
             sys.argv = plan["argv"]
-            middleware = [names.resolve_middleware(n, plan["main"]) for n in plan["middleware"]]
+            if plan["log_levels"] is not None:
+                logs.forward(plan["log_levels"], lambda fields: self._report(["log", fields]))
+            options = plan["options"]
+            middleware = [names.resolve_middleware(n, plan["main"]) for n in options["middleware"]]
             serving = partial(
                 serve_until_stopped,
                 _factory(plan),
                 plan["address"],
-                plan["options"] | {"middleware": middleware},
+                options | {"middleware": middleware},
                 plan["grace"],
-                self._report_and_obey,
+                partial(self._report_and_obey, plan["one_thread"]),
+                one_thread=plan["one_thread"],
             )
             return 0 if run_loop(plan["backend"], serving) is None else 1
         except BaseException as error:
             if self._is_ready:
                 traceback.print_exception(error)
             else:
-                failure = describe(Code.RAISED, summarize(error), error)
-                self._parent.sendall(control.frame(["failed", *failure]))
+                self._report(reports.failed(error))
             return 1
 
-    async def _report_and_obey(self, server: Server) -> None:
+    def _report(self, report: list[Any]) -> None:
+        message = control.frame(report)
+        with self._sending:
+            self._parent.sendall(message)
+
+    async def _report_and_obey(self, one_thread: bool, server: Server) -> None:
+        """Each order is a grace with which to stop. The end of the orders leaves none."""
         self._is_ready = True
-        self._parent.sendall(control.frame(["ready", server.address]))
-        await anyio.wait_readable(self._parent)
+        self._report(reports.ready(server, one_thread))
+        with suppress(ConnectionError):
+            while True:
+                server.shutdown_nowait(await control.receive(current_runtime(), self._parent))
         server.shutdown_nowait()
 
 

@@ -1,4 +1,4 @@
-"""The socket between a parent and its child, for the plan and for the report of its start."""
+"""The socket between a parent and its child, for the plan, orders to stop, and reports."""
 
 import socket
 import struct
@@ -24,7 +24,7 @@ def unpack(parts: list[bytes], tensor_device: Any = None) -> Any:
 
 
 def frame(value: Any) -> bytes:
-    body, data = pack(value, "the child's plan")
+    body, data = pack(value, "a message between a parent and its child")
     return _SIZES.pack(len(body), len(data)) + body + data
 
 

@@ -24,18 +24,40 @@ def kernel_can_kill() -> bool:
     return hasattr(fcntl, "F_SETSIG")
 
 
+def _interpreter() -> list[str]:
+    """With this one's flags, such as -O and -X utf8. multiprocessing finds them the same way."""
+    return [sys.executable, *subprocess._args_from_interpreter_flags()]  # type: ignore[attr-defined]
+
+
+def _above_standard_streams(fd: int) -> int:
+    """If ours are closed, their numbers are free, and the child would take these for its own."""
+    try:
+        return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
+    finally:
+        os.close(fd)
+
+
 class ChildProcess:
     def __init__(self, nursery: Nursery, env: Mapping[str, str]) -> None:
         self.ended = Condition()
         self.status: int | None = None
-        self._runtime = nursery.runtime
-        self.control, theirs = socket.socketpair()
+        self.runtime = nursery.runtime
+        self.control, theirs = (
+            socket.socket(fileno=_above_standard_streams(end.detach()))
+            for end in socket.socketpair()
+        )
         # Nothing is ever written to it. It closes when this process ends, however that happens.
-        their_lifeline, self._lifeline = os.pipe()
+        their_lifeline, self._lifeline = map(_above_standard_streams, os.pipe())
         fds = (theirs.fileno(), their_lifeline)
         try:
             self._popen = subprocess.Popen(
-                [sys.executable, "-c", _BOOTSTRAP, *map(str, fds), *map(os.path.abspath, sys.path)],
+                [
+                    *_interpreter(),
+                    "-c",
+                    _BOOTSTRAP,
+                    *map(str, fds),
+                    *map(os.path.abspath, sys.path),
+                ],
                 stdin=subprocess.DEVNULL,
                 env={**os.environ, **env},
                 pass_fds=fds,
@@ -60,7 +82,7 @@ class ChildProcess:
         nursery.start(self._watch, f"watcher of process {self.pid}")
 
     async def wait(self, timeout: float | None = None) -> bool:
-        return await self.ended.wait_for(lambda: self.status is not None, self._runtime, timeout)
+        return await self.ended.wait_for(lambda: self.status is not None, self.runtime, timeout)
 
     def describe_end(self) -> str:
         assert self.status is not None
@@ -84,7 +106,7 @@ class ChildProcess:
         """Kill it if it still runs. The wait for its end cannot be cancelled."""
         try:
             self.kill()
-            await self._runtime.shielded(self.wait)
+            await self.runtime.shielded(self.wait)
         finally:
             for fd in (self.control.fileno(), self._lifeline):
                 forks.forget(fd)
@@ -95,9 +117,9 @@ class ChildProcess:
         pidfd = open_pidfd(self.pid)
         try:
             if pidfd is None:
-                await run_in_thread(self._runtime, "child's end", self._popen.wait)
+                await run_in_thread(self.runtime, "child's end", self._popen.wait)
             else:
-                await self._runtime.wait_ready(pidfd)
+                await self.runtime.wait_ready(pidfd)
         finally:
             if pidfd is not None:
                 os.close(pidfd)

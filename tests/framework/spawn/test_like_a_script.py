@@ -160,3 +160,28 @@ def test_a_child_that_crashes_has_written_its_lines_and_its_stack(tmp_path):
     assert done.stdout == "step 1\n"
     assert "line 8 in work" in done.stderr
     assert "was killed by SIGSEGV" in done.stderr
+
+
+_WITHOUT_STANDARD_STREAMS = """
+    import os, signal, sys, trpc
+
+    class Flags:
+        def read(self):
+            os.write(1, b"noise") if sys.stdout else None
+            return __debug__, sys.flags.utf8_mode
+
+    if __name__ == "__main__":
+        report = open("report", "w")
+        for fd in (0, 1, 2):
+            os.close(fd)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        with (child := trpc.spawn(Flags)) as flags:
+            print(*flags.read().remote(), file=report, flush=True)
+            os.kill(child.pid, signal.SIGTERM)
+            os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+"""
+
+
+def test_a_child_has_the_interpreters_flags_and_needs_no_standard_streams(tmp_path):
+    run_source(_WITHOUT_STANDARD_STREAMS, tmp_path, "-O", "-X", "utf8")
+    assert (tmp_path / "report").read_text() == "False 1\n"

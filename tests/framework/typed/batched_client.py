@@ -14,6 +14,11 @@ class Embedder:
     async def repeat(self, texts: list[str], counts: list[int]) -> list[str | Exception]:
         return [text * count for text, count in zip(texts, counts, strict=True)]
 
+    @trpc.endpoint
+    @trpc.batched()
+    def length(self, texts: list[str]) -> list[int]:
+        return [len(text) for text in texts]
+
 
 @trpc.batched()
 def add(a: list[int], b: list[float]) -> list[float]:
@@ -27,5 +32,6 @@ async def calls(address: str) -> None:
         assert_type(await embedder.embed("a"), bytes)
         assert_type(await embedder.embed("a").remote_async(timeout=1), bytes)
         assert_type(await embedder.repeat("a", 2), str)
+        assert_type(await embedder.length("a"), int)
         await embedder.embed(["a"])  # wrong: a caller sends one item
         await embedder.repeat("a")  # wrong: an argument is missing

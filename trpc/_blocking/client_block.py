@@ -1,0 +1,53 @@
+"""A block that gives a client of either kind, as `spawn`, `pool` and `group` do."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Generic, TypeVar, cast
+
+from .._client import Client, Destination
+from .._runtime import Block, Nursery, ThreadPool
+from .client import BlockingCaller, RPCClient
+
+AsyncClient = TypeVar("AsyncClient")
+
+
+class ClientBlock(ABC, Generic[AsyncClient]):
+    """`async with` gives an async client, and `with` an RPCClient."""
+
+    _client: RPCClient
+
+    def __init__(self, name: str) -> None:
+        self._block = Block[Client](f"client of {name}", self._run)
+        self._is_used = False
+
+    async def __aenter__(self) -> AsyncClient:
+        return cast(AsyncClient, await self._use().__aenter__())
+
+    async def __aexit__(self, *exc_info: Any) -> bool | None:
+        await self._block.__aexit__(*exc_info)
+        return None
+
+    def __enter__(self) -> RPCClient:
+        self._client = RPCClient.__new__(RPCClient)
+        return self._client._open(self._use())
+
+    def __exit__(self, exc_type: type[BaseException] | None, *exc_info: object) -> None:
+        self._client._close(hurry=exc_type is not None)
+
+    @abstractmethod
+    async def _run(self, nursery: Nursery, block: Block[Client]) -> None: ...
+
+    def _use(self) -> Block[Client]:
+        if self._is_used:
+            raise RuntimeError("this block can be entered only once; make a new one")
+        self._is_used = True
+        return self._block
+
+
+class BorrowedClient(RPCClient):
+    """A blocking client of a channel that belongs to another block, whose threads it shares."""
+
+    def __init__(self, finishers: ThreadPool, channel: Destination) -> None:
+        self._caller = BlockingCaller(channel, finishers)
+
+    def close(self) -> None:
+        """Nothing: the channel closes with its own block."""

@@ -1,0 +1,127 @@
+"""Starting one member: as a child process, or by connecting to a server that already runs."""
+
+import shutil
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from .._client import Channel, client_block
+from .._options import ClientSettings
+from .._spawn import Plan, Spawned
+from .._transport import Address
+from . import environment
+
+Env = Mapping[str, str] | Callable[[int], Mapping[str, str]] | None
+
+
+@dataclass(frozen=True)
+class Child:
+    """One life of a member. Its channel `is_gone` once it has ended."""
+
+    channel: Channel
+    pid: int | None = None
+    #: Has its server stop, with so many seconds for running calls. None if it is not ours.
+    drain: Callable[[float], object] | None = None
+    plain_methods: Collection[str] = ()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What the members of a pool or a group have in common."""
+
+    plan: Plan
+    env: Env
+    gpus_each: float | None
+    are_ranks: bool
+
+    def env_of(self, index: int) -> Mapping[str, str]:
+        return (self.env(index) if callable(self.env) else self.env) or {}
+
+
+class Launcher(ABC):
+    #: Whether a member's replacement may start while that member still runs.
+    can_overlap = True
+
+    @abstractmethod
+    def start(self, name: str, index: int, size: int) -> AbstractAsyncContextManager[Child]:
+        """The block owns the member, which is one of `size`."""
+
+    def check_room(self, size: int) -> None:  # noqa: B027
+        """Raise if there cannot be so many members."""
+
+    def close(self) -> None:  # noqa: B027
+        """After the last member has ended."""
+
+
+class Place(ABC):
+    """Somewhere other than this host, such as a `trpc.ray.Cluster`."""
+
+    @abstractmethod
+    def _make_launcher(self, recipe: Recipe) -> Launcher: ...
+
+
+class LocalLauncher(Launcher):
+    def __init__(self, recipe: Recipe) -> None:
+        address = recipe.plan.address
+        if address is not None and (address.scheme != "tcp" or address.port):
+            raise ValueError(f"members cannot share {address}; use tcp://HOST:0, or no address")
+        if recipe.gpus_each is not None and not isinstance(recipe.gpus_each, int):
+            raise ValueError(f"gpus_each must be a whole number, not {recipe.gpus_each!r}")
+        self._recipe = recipe
+        self._instructions = recipe.plan.instructions()
+        shared_env = recipe.env if isinstance(recipe.env, Mapping) else {}
+        self._gpus = environment.visible_gpus(shared_env) if recipe.gpus_each else []
+        self._rendezvous: tuple[str, int] | None = None
+        # Two copies of a model may not fit on one GPU.
+        self.can_overlap = not (recipe.gpus_each or "CUDA_VISIBLE_DEVICES" in recipe.env_of(0))
+
+    def check_room(self, size: int) -> None:
+        if (needed := size * (self._recipe.gpus_each or 0)) > len(self._gpus):
+            raise ValueError(
+                f"{size} members with gpus_each={self._recipe.gpus_each} need {needed} GPUs, and "
+                f"{len(self._gpus)} are visible"
+            )
+
+    @asynccontextmanager
+    async def start(self, name: str, index: int, size: int) -> AsyncIterator[Child]:
+        env = self._env_of(index, size)
+        spawned = Spawned[Any](self._recipe.plan, self._instructions, name, env)
+        async with spawned:
+            yield Child(spawned._channel, spawned.pid, spawned._drain, spawned._plain_methods)
+
+    def close(self) -> None:
+        if self._rendezvous is not None:
+            shutil.rmtree(self._rendezvous[0], ignore_errors=True)
+
+    def _env_of(self, index: int, size: int) -> dict[str, str]:
+        recipe, env = self._recipe, environment.share_of_cores(size)
+        if recipe.are_ranks:
+            if self._rendezvous is None:
+                folder = tempfile.mkdtemp(prefix="trpc-group-")  # only its owner can open it
+                self._rendezvous = folder, environment.free_port("127.0.0.1")
+            folder, port = self._rendezvous
+            hosts = ["127.0.0.1"] * size
+            env |= environment.rank_variables(index, hosts, port, f"file://{folder}/store")
+            env |= environment.loopback_only()
+        env |= recipe.env_of(index)
+        if recipe.gpus_each is not None:
+            count = int(recipe.gpus_each)
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpus[index * count : (index + 1) * count])
+        return env
+
+
+class Connector(Launcher):
+    """For servers that are already running. A member's name is its address."""
+
+    def __init__(self, settings: ClientSettings) -> None:
+        self._settings = settings
+
+    @asynccontextmanager
+    async def start(self, name: str, index: int, size: int) -> AsyncIterator[Child]:
+        async with client_block(Address.parse(name), self._settings) as client:
+            channel = client._caller.channel
+            assert isinstance(channel, Channel)
+            yield Child(channel)

@@ -1,0 +1,85 @@
+"""What `trpc.members` gives."""
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from functools import partial
+from typing import overload
+
+from .._client.caller import Delegate
+from .._limits import check_count
+from .._runtime import run_on_loop, runtime_for_task
+from .._transport import Address
+from .member import Member, Supervisor
+from .pool import Pool
+
+
+class Members(Sequence[Member]):
+    """The members of a pool or a group, as they are now. It is for any thread or event loop."""
+
+    def __init__(self, owner: Supervisor, client: object) -> None:
+        self._owner = owner
+        self._client = client  # a blocking one closes when it is collected
+
+    def __repr__(self) -> str:
+        return f"<trpc.Members {list(self)}>"
+
+    def __len__(self) -> int:
+        return len(self._owner.members)
+
+    def __iter__(self) -> Iterator[Member]:
+        return iter(self._owner.members)
+
+    @overload
+    def __getitem__(self, index: int) -> Member: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Member]: ...
+    def __getitem__(self, index: int | slice) -> Member | Sequence[Member]:
+        return self._owner.members[index]
+
+    async def wait_until(self, is_met: Callable[[], object]) -> None:
+        """Return once `is_met()`, which is asked now and whenever a member or its state changes."""
+        runtime = runtime_for_task(self._owner.runtime)
+        await runtime.checkpoint()
+        await self._owner.changed.wait_for(is_met, runtime)
+
+    async def resize(self, size: int) -> None:
+        """Add members, or retire the last ones once they have finished their calls."""
+        check_count("size", size)
+        await self._run_there("resize", partial(self._owned_pool("resize").resize, size))
+
+    async def roll(self) -> None:
+        """Replace the members with new processes, one at a time. No call fails for it."""
+        await self._run_there("roll", self._owned_pool("roll").roll)
+
+    def add(self, address: str) -> None:
+        """Send calls to one more server, once it answers."""
+        pool = self._pool_of_addresses("add")
+        run_on_loop(pool.runtime, partial(pool.add, str(Address.parse(address))))
+
+    def remove(self, address: str) -> None:
+        """Send a server no more calls. It finishes those that it has."""
+        pool = self._pool_of_addresses("remove")
+        run_on_loop(pool.runtime, partial(pool.remove, str(Address.parse(address))))
+
+    def _owned_pool(self, verb: str) -> Pool:
+        if not isinstance(self._owner, Pool):
+            raise TypeError(f"cannot {verb} a group: its ranks start and end together")
+        if not self._owner.owns_members:
+            raise TypeError(
+                f"cannot {verb} a pool that does not own its servers; use add and remove"
+            )
+        return self._owner
+
+    def _pool_of_addresses(self, verb: str) -> Pool:
+        if not isinstance(self._owner, Pool) or self._owner.owns_members:
+            raise TypeError(f"{verb} is for a pool of addresses, not for {self._owner.address}")
+        return self._owner
+
+    async def _run_there(self, name: str, change: Callable[[], Awaitable[None]]) -> None:
+        owner = self._owner
+        delegate = Delegate(owner, name, change)
+        try:
+            owner.runtime.run(delegate.start)
+            await delegate.changed.wait_for(delegate.has_finished, runtime_for_task(owner.runtime))
+            delegate.result()
+        finally:
+            owner.runtime.run(delegate.cancel)

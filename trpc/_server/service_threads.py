@@ -1,0 +1,87 @@
+"""What a service's factory leaves in its thread, for the threads of its plain handlers.
+
+Some state belongs to a thread: an SQLite connection, or torch's grad mode. With `one_thread`, the
+factory and the handlers share the one thread that has it. Otherwise each handler's thread is given
+torch's part of that state, which is the part whose loss would go unnoticed.
+"""
+
+import sys
+import threading
+from collections.abc import Callable
+from contextvars import copy_context
+from functools import partial
+from typing import Any, TypeVar
+
+from .._runtime import ThreadJob, ThreadPool, start_thread
+
+T = TypeVar("T")
+
+
+class OneThread(ThreadPool):
+    """Unlike other pools it takes work from any thread, since its thread is always there."""
+
+    def __init__(self) -> None:
+        super().__init__("service", 1)
+        self.thread = start_thread("service", self._serve)
+        self._threads.append(self.thread)
+        #: The generator's thread that it is working for now, if any.
+        self.borrower: threading.Thread | None = None
+
+    def submit(self, work: Callable[[], object], then: Callable[[], object] | None = None) -> None:
+        self._queue.put((work, then))
+
+    def stepper(self) -> Callable[[Callable[[], Any]], Any]:
+        """For a generator's own thread, which waits for credit and then has each step run here.
+
+        So a stream whose reader is slow holds up no other call.
+        """
+        context, borrower = copy_context(), threading.current_thread()
+
+        def run_here(step: Callable[[], Any]) -> Any:
+            self.borrower = borrower
+            try:
+                return context.run(step)
+            finally:
+                self.borrower = None
+
+        def run(step: Callable[[], Any]) -> Any:
+            job = ThreadJob(partial(run_here, step))
+            self.submit(job.run_and_finish)
+            job.changed.block_until(lambda: job.is_done)
+            return job.result()
+
+        return run
+
+
+class TorchModes:
+    """Those of the calling thread that differ from a new thread's. It never imports torch."""
+
+    def __init__(self) -> None:
+        self._steps: list[Callable[[], object]] = []
+        self._thread = threading.local()
+        torch = sys.modules.get("torch")
+        if torch is None:
+            return
+        if torch.is_inference_mode_enabled():
+            self._steps.append(partial(self._enter, torch.inference_mode))
+        if not torch.is_grad_enabled():
+            self._steps.append(partial(torch.set_grad_enabled, False))
+        if torch.cuda.is_initialized() and (index := torch.cuda.current_device()):
+            self._steps.append(partial(torch.cuda.set_device, index))
+        if (device := torch.empty(0).device).type != "cpu":
+            self._steps.append(partial(torch.set_default_device, device))
+
+    def __bool__(self) -> bool:
+        return bool(self._steps)
+
+    def run(self, function: Callable[[], T]) -> T:
+        """A thread gets them only once, so that a handler can change them as a script could."""
+        if not hasattr(self._thread, "has_them"):
+            self._thread.has_them = True
+            for step in self._steps:
+                step()
+        return function()
+
+    def _enter(self, make_mode: Callable[[], Any]) -> None:
+        self._thread.mode = make_mode()  # it lasts as long as this object
+        self._thread.mode.__enter__()
