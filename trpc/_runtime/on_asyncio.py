@@ -59,6 +59,8 @@ class _Watch:
         self._future: asyncio.Future[None] | None = None
         self._is_registered = False
         self._is_next_report_stale = False
+        # uvloop reports a socket's error once, and then stops watching it without a word.
+        self._may_stay_registered = isinstance(loop, asyncio.BaseEventLoop)
 
     def wait(self) -> Awaitable[None]:
         if not self._is_registered:
@@ -82,8 +84,8 @@ class _Watch:
             # The loop polled once more before the task that we woke had read. If there really is
             # more, the next poll says so again.
             self._is_next_report_stale = False
-        elif self._future is None or self._future.done():
-            self.close()  # nobody waits, and the loop would spin
+        elif self._future is None or self._future.done() or not self._may_stay_registered:
+            self.close()  # if nobody waits, the loop would otherwise spin
         else:
             self._future.set_result(None)
             self._is_next_report_stale = True

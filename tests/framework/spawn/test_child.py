@@ -151,6 +151,18 @@ async def test_cancelling_the_exit_kills_a_child_that_is_stopped(backend):
     assert await child.wait() == -signal.SIGKILL
 
 
+@pytest.mark.parametrize("backend", ["trio", "asyncio", "uvloop"])
+async def test_a_death_that_resets_the_connection_is_noticed(backend):
+    child = trpc.spawn(Subject)
+    async with child as client, anyio.create_task_group() as tasks:
+        await client.echo(1)
+        os.kill(child.pid, signal.SIGSTOP)
+        os.waitid(os.P_PID, child.pid, os.WSTOPPED)
+        await client.note("unread").remote_async(need_response=False)
+        tasks.start_soon(anyio.to_thread.run_sync, os.kill, child.pid, signal.SIGKILL)
+        assert "SIGKILL" in str(await error_of(client.echo(2), trpc.RPCConnectionLost))
+
+
 def logs_and_fails():
     log = logging.getLogger("app")
     for number in range(2000):  # more than the socket holds
