@@ -20,7 +20,7 @@ import anyio.lowlevel
 
 from ._client import Call
 from ._limits import check_count, check_seconds
-from ._runtime import Task, ThreadJob, current_runtime, start_thread
+from ._runtime import Task, ThreadJob, current_runtime, protected, start_thread
 from ._served import served
 from ._server.call import ServerCall
 
@@ -126,6 +126,7 @@ class Batched(Generic[P, R]):
         result: R = item.result
         return result
 
+    @protected
     async def _wait_for_result(self, item: _Item) -> None:
         key = (self._function, threading.get_ident())
         queue = self._queues.get(key) or self._queues.setdefault(key, _Queue(item))

@@ -238,7 +238,9 @@ def test_describe_shows_signatures_docstrings_and_running_calls(run, served):
         next(held)
         status, text, _ = run("describe", served)
         description = strict_json(run("describe", served, "--json")[1])
+        with_stacks = run("describe", served, "--stacks")[1]
     assert status == 0
+    assert ", in hold\n" in with_stacks.partition(" s  running  hold\n")[2]
     assert "  count(n: int, then_fail: bool = False)  [stream]\n" in text
     assert "  echo(*args, **kwargs)\n      Give the arguments back.\n\n      Both kinds.\n" in text
     assert text.endswith(" s  running  hold\n")

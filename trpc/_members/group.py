@@ -54,6 +54,7 @@ class Group(Supervisor):
         self._turn_holders: set[Broadcast] = set()
         self._watched: set[Broadcast] = set()
         self._is_dispatching = False
+        self._start_error: Exception | None = None
 
     async def start(self) -> None:
         self.members = tuple(
@@ -62,8 +63,7 @@ class Group(Supervisor):
         try:
             await self._wait_until(lambda: all(member._child for member in self.members))
         except RPCError as lost:
-            failures = [m._error for m in self.members if m._error and not m._child]
-            raise failures[0] if failures else lost from None
+            raise self._start_error or lost from None
         children = [member._child for member in self.members if member._child]
         self._channels = [child.channel for child in children]
         self._plain_methods = {name for child in children for name in child.plain_methods}
@@ -231,7 +231,8 @@ class Group(Supervisor):
         except Exception as error:
             if member._is_running:  # a crash of our own
                 raise
-            member._error = error
+            if self.make_error is None:  # later errors follow from the first
+                self._start_error = error
             self._lose_rank(member, error)
 
     def _lose_rank(self, member: Member, error: BaseException) -> None:

@@ -109,10 +109,13 @@ class Supervisor(Destination):
             return
         self.state, self.make_error = state, make_error
         for call in self._unfinished_calls():
-            self.cancel(call, make_error(call.state == "sent"))
+            self.cancel(call, make_error(call.state != "unsent"))
         for member in list(self._supervised):
             self._dismiss(member)
         self.changed.notify()
+
+    def has_ended(self) -> bool:
+        return self.make_error is not None and not self._supervised
 
     async def wait_stopped(self) -> None:
         await self.changed.wait_for(lambda: not self._supervised, self.runtime)

@@ -18,7 +18,7 @@ from .._client.call import Backlog, ClientCall
 from .._errors import RPCCancelled, RPCConnectionLost
 from .._failures import overloaded
 from .._options import ClientSettings
-from .._runtime import Nursery, Task
+from .._runtime import Nursery, Task, protected
 from .._spawn.probe import Probe
 from .attempt import Attempt, mark_sent
 from .launcher import Child, Connector, Launcher
@@ -28,6 +28,8 @@ from .member import Member, Supervisor
 logger = logging.getLogger("trpc")
 
 _SILENCE_BEFORE_PROBE = 5.0
+# A child that has had no connection for this long is not coming back, although it has not exited.
+_LONGEST_ABSENCE = 10.0
 # An idempotent call may be what kills its members, so it must not visit them all.
 _MOST_RUNS = 3
 # A member that ran for this long was no failed start, and is restarted at once.
@@ -258,8 +260,8 @@ class Pool(Supervisor):
         def is_out() -> bool:
             return is_over() or channel.state != "ready" or replica not in self._rotation
 
-        def has_left(state: str) -> bool:
-            return is_over() or channel.state != state
+        def has_left(state: str, end: object) -> bool:
+            return is_over() or channel.state != state or channel.end is not end
 
         def has_ended(probe: Probe) -> bool:
             return is_over() or probe.has_ended()
@@ -268,7 +270,10 @@ class Pool(Supervisor):
             if channel.state != "ready":
                 self._rotation.discard(replica)
                 self._set_state(member, "starting" if channel.state == "connecting" else "lost")
-                await wait(partial(has_left, channel.state))
+                is_absent = self.owns_members and channel.end is None
+                timeout = _LONGEST_ABSENCE if is_absent else None
+                if not await wait(partial(has_left, channel.state, channel.end), timeout=timeout):
+                    return
             elif replica not in self._rotation:
                 self._put_in_rotation(member, replica)
             elif not replica.load:
@@ -292,6 +297,7 @@ class Pool(Supervisor):
 
     def _dismiss(self, member: Member) -> None:
         super()._dismiss(member)
+        self._successors.pop(member, None)
         if (replica := self._replicas.get(member)) is not None:
             self._rotation.discard(replica)
             self._set_state(member, "draining")
@@ -321,6 +327,7 @@ class Pool(Supervisor):
     async def roll(self) -> None:
         await self._change(self._roll)
 
+    @protected
     def add(self, address: str) -> None:
         if self.make_error is not None:
             raise self.make_error(False)
@@ -329,6 +336,7 @@ class Pool(Supervisor):
         self.members += (self._launch(Member(self, address, 0)),)
         self.changed.notify()
 
+    @protected
     def remove(self, address: str) -> None:
         leaving = [member for member in self.members if member._name == address]
         if not leaving:

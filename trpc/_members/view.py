@@ -6,7 +6,7 @@ from typing import overload
 
 from .._client.caller import Delegate
 from .._limits import check_count
-from .._runtime import run_on_loop, runtime_for_task
+from .._runtime import protected, run_on_loop, runtime_for_task
 from .._transport import Address
 from .member import Member, Supervisor
 from .pool import Pool
@@ -36,10 +36,16 @@ class Members(Sequence[Member]):
         return self._owner.members[index]
 
     async def wait_until(self, is_met: Callable[[], object]) -> None:
-        """Return once `is_met()`, which is asked now and whenever a member or its state changes."""
-        runtime = runtime_for_task(self._owner.runtime)
+        """Return once `is_met()`, which is asked now and whenever a member or its state changes.
+
+        If the pool or the group ends first, it raises what a call would.
+        """
+        owner = self._owner
+        runtime = runtime_for_task(owner.runtime)
         await runtime.checkpoint()
-        await self._owner.changed.wait_for(is_met, runtime)
+        await owner.changed.wait_for(lambda: is_met() or owner.has_ended(), runtime)
+        if owner.make_error is not None and not is_met():
+            raise owner.make_error(False)
 
     async def resize(self, size: int) -> None:
         """Add members, or retire the last ones once they have finished their calls."""
@@ -74,6 +80,7 @@ class Members(Sequence[Member]):
             raise TypeError(f"{verb} is for a pool of addresses, not for {self._owner.address}")
         return self._owner
 
+    @protected
     async def _run_there(self, name: str, change: Callable[[], Awaitable[None]]) -> None:
         owner = self._owner
         delegate = Delegate(owner, name, change)

@@ -1,5 +1,6 @@
 """What the members of the tests' pools and groups are made of."""
 
+import dataclasses
 import itertools
 import logging
 import os
@@ -29,6 +30,11 @@ def rank():
     return int(os.environ["RANK"])
 
 
+@dataclasses.dataclass
+class Query:
+    text: str
+
+
 class Replica(Subject):
     """Its constructor fails while the file `broken` exists."""
 
@@ -56,6 +62,18 @@ class Replica(Subject):
 
     async def log(self, level, text):
         logging.getLogger("app.model").log(level, "%s!", text, extra={"step": 7})
+
+    @trpc.batched()
+    def shout(self, queries: list[Query]) -> list[Query]:
+        return [Query(query.text.upper()) for query in queries]
+
+    async def sum_after(self, event, array):
+        await self.wait_for(event)
+        return int(array.sum())
+
+    async def fail_and_stay(self):
+        threading.Thread(target=threading.Event().wait).start()
+        await self.fail("out of memory")
 
     async def divide(self, a, b):
         return a / b

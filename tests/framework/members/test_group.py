@@ -13,7 +13,7 @@ import trpc
 
 from ..faults.watching import PATIENCE, Outcomes, error_of, read_to_the_end
 from . import services
-from .services import Rank, is_gone, until
+from .services import Query, Rank, is_gone, until
 from .test_pool import children, pids, states
 
 # Callers hear of a lost rank within this time.
@@ -49,8 +49,15 @@ async def test_a_call_or_a_stream_runs_on_every_rank_and_gives_lists_in_rank_ord
     await error_of(ranks.pid(), trpc.RPCCancelled)
 
 
-def test_with_gives_a_blocking_client():
-    with trpc.group(Rank, 2) as ranks:
+def test_with_gives_a_blocking_client_whose_middleware_sees_each_call_once():
+    async def note(request, proceed):
+        seen.append(request.method)
+        return await proceed()
+
+    seen = []
+    with trpc.group(Rank, 2, middleware=[note]) as ranks:
+        future = ranks.shout(trpc.each([Query("a"), Query("b")])).remote_future()
+        assert (future.result(), seen) == ([Query("A"), Query("B")], ["shout"])
         futures = [ranks.step(number).remote_future() for number in range(20)]
         assert [future.result() for future in futures] == [[(0, n), (1, n)] for n in range(20)]
         assert list(ranks.numbers(1)) == [[0, 10]]

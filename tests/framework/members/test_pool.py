@@ -4,11 +4,13 @@ import asyncio
 import logging
 import os
 import signal
+import sys
 import time
 from collections import Counter
 from contextlib import AsyncExitStack
 
 import anyio
+import numpy
 import pytest
 import trio
 
@@ -17,7 +19,7 @@ from trpc.testing import Network
 
 from ..faults.watching import PATIENCE, Outcomes, all_end, error_of, read_to_the_end
 from ..processes import holdings
-from .services import Replica, fails_if_told, is_gone, until
+from .services import Query, Replica, fails_if_told, is_gone, until
 
 
 def states(members):
@@ -57,6 +59,8 @@ async def test_a_call_goes_to_the_least_busy_member_and_nothing_is_left_behind(b
     assert after["threads"] <= before["threads"]
     assert after["descriptors"].items() <= before["descriptors"].items()
     assert not (await error_of(pool.pid(), trpc.RPCCancelled)).may_have_run
+    await error_of(members.wait_until(lambda: False), trpc.RPCCancelled)
+    await error_of(members.roll(), trpc.RPCCancelled)
 
 
 def test_with_gives_a_blocking_client_with_every_verb():
@@ -105,6 +109,35 @@ async def test_a_dead_member_is_restarted_and_only_idempotent_calls_run_again(ba
     assert [type(error) for error in failed] == [trpc.RPCConnectionLost] * 3
     assert all("member 0 of Replica was killed by SIGKILL" in str(error) for error in failed)
     assert all(error.may_have_run for error in failed)
+
+
+def test_a_call_that_moves_keeps_its_large_arguments_and_passes_the_middleware_once():
+    async def note(request, proceed):
+        seen.append(request.method)
+        return await proceed()
+
+    seen = []
+    with trpc.pool(Replica, 1, idempotent=["sum_after"], middleware=[note]) as pool:
+        assert pool.shout(Query("admitted")).remote() == Query("ADMITTED")
+        array = numpy.ones(3 << 20, numpy.uint8)
+        future = pool.sum_after("go", array).remote_future()
+        array[:] = 0
+        pool.saw("waiting").remote()
+        with pytest.raises(trpc.RPCConnectionLost):
+            pool.die().remote()
+        pool.note("go").remote()
+        assert future.result() == 3 << 20
+    assert seen == ["shout", "sum_after", "saw", "die", "note"]
+
+
+async def test_a_member_whose_server_has_failed_is_replaced_although_it_never_exits(monkeypatch):
+    monkeypatch.setattr(sys.modules["trpc._members.pool"], "_LONGEST_ABSENCE", 0.01)
+    monkeypatch.setattr("trpc._spawn.plan._TIDY_EXIT", 0)
+    async with trpc.pool(Replica, 1, thread_timeout=0, close_timeout=0.2) as pool:
+        first = await pool.pid()
+        assert "out of memory" in str(await error_of(pool.fail_and_stay()))
+        assert await pool.pid() != first
+        assert is_gone(first)
 
 
 async def test_an_idempotent_call_that_kills_its_members_is_given_up(tmp_path):
