@@ -18,7 +18,7 @@ from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 from ._codec import Decoder, Encoder, Received
-from ._devices import UploadQueue
+from ._devices import DeviceQueue
 from ._errors import ProtocolError
 from ._failures import describe
 from ._limits import MIB
@@ -55,7 +55,7 @@ class Connection(ABC, Generic[S]):
     encoder: Encoder
     decoder: Decoder
     nursery: Nursery
-    gpu_uploads: UploadQueue | None
+    device_queue: DeviceQueue | None
 
     def __init__(self, runtime: Runtime, link: Link, session: S, settings: Settings) -> None:
         self.runtime = runtime
@@ -165,7 +165,7 @@ class Connection(ABC, Generic[S]):
         session, settings = self.session, self._settings
         self.encoder = Encoder(session.limits, session.features, settings.admitted)
         self.decoder = Decoder(session.limits, settings.tensor_device, settings.admitted)
-        self.gpu_uploads = UploadQueue(self.runtime) if self.decoder.is_for_gpu else None
+        self.device_queue = DeviceQueue(self.runtime) if self.decoder.is_for_gpu else None
 
     def on_credit(self, id: int) -> None:
         if (outlet := self.outlets.get(id)) is not None:

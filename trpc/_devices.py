@@ -13,11 +13,11 @@ from ._codec import Decoder, Parcel, Received
 from ._runtime import Condition, Runtime, portable_context, run_in_thread
 
 
-async def download(runtime: Runtime, parcel: Parcel) -> None:
+async def wait_for_device(runtime: Runtime, parcel: Parcel) -> None:
     await run_in_thread(runtime, "copy from a GPU", parcel.wait_for_device)
 
 
-async def upload(
+async def to_device(
     runtime: Runtime,
     decoder: Decoder,
     payload: object,
@@ -30,20 +30,20 @@ async def upload(
         await run_in_thread(runtime, "copy to a GPU", partial(portable_context().run, decode))
 
 
-class UploadQueue:
-    """Handlers start in the order of their calls, so a call waits for the uploads before it."""
+class DeviceQueue:
+    """Handlers start in the order of their calls, so a call waits for the copies before it."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._turns: deque[object] = deque()  # one for each call, which max_in_flight bounds
         self._changed = Condition()
 
-    async def upload(self, decoder: Decoder, payload: object, streams: Sequence[Any]) -> None:
+    async def to_device(self, decoder: Decoder, payload: object, streams: Sequence[Any]) -> None:
         self._turns.append(turn := object())
         try:
             if self._turns[0] is not turn:
                 await self._changed.wait_for(lambda: self._turns[0] is turn, self._runtime)
-            await upload(self._runtime, decoder, payload, streams, in_arguments=True)
+            await to_device(self._runtime, decoder, payload, streams, in_arguments=True)
         finally:
             self._turns.remove(turn)
             self._changed.notify()

@@ -3,12 +3,12 @@
 import math
 import operator
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable
 from typing import Any
 
 from ._codec import Parcel
 from ._connection import COPIED_AT_ONCE, Connection
-from ._devices import download
+from ._devices import wait_for_device
 from ._protocol import Window
 from ._runtime import Condition, Runtime, interruptible, protected, run_on_loop
 from ._stream import Pacer, Stream
@@ -40,7 +40,7 @@ class Outlet:
         self._connection.outlets.pop(self._id, None)
         self.changed.notify()
 
-    @interruptible
+    @protected
     async def pump(
         self,
         source: AsyncIterable[Any],
@@ -48,38 +48,46 @@ class Outlet:
         transform: Callable[[Any], Any] | None = None,
     ) -> bool:
         """Send what `source` yields, and close it here. Returns whether it came to its end."""
-        connection, iterator, pacer = self._connection, aiter(source), Pacer(runtime)
-        send = self._send if runtime is connection.runtime else self._post
-        encode = connection.encoder.encode
+        iterator = aiter(source)
         try:
-            while True:
-                if not self._may_go_on():
-                    await self.changed.wait_for(self._may_go_on, runtime)
-                if not self.is_open:
-                    return False
-                try:
-                    item = await anext(iterator)
-                except StopAsyncIteration:
-                    return True
-                if self.is_open:
-                    item = encode(item if transform is None else transform(item), self._subject)
-                    if type(item) is Parcel and item.needs_device:
-                        item.snapshot()
-                        await download(runtime, item)
-                    send(item)
-                del item
-                if pacer.is_due():
-                    await runtime.checkpoint()
-                    # Not left to the sender: the generator may block the loop before that runs.
-                    self._flush()
-                    pacer.restart()
+            return await self._send_items(iterator, runtime, transform)
         finally:
             if self.is_item_being_read:  # the generator's cleanup may change what it last yielded
-                self._withdraw()
+                self._connection.session.stop_sending(self._id)
+                self._connection.on_room()
             if isinstance(iterator, AsyncGenerator):
                 await iterator.aclose()
             elif isinstance(iterator, Stream):
                 iterator.close()
+
+    @interruptible
+    async def _send_items(
+        self, iterator: AsyncIterator[Any], runtime: Runtime, transform: Callable[[Any], Any] | None
+    ) -> bool:
+        connection, pacer = self._connection, Pacer(runtime)
+        send = self._send if runtime is connection.runtime else self._post
+        encode = connection.encoder.encode
+        while True:
+            if not self._may_go_on():
+                await self.changed.wait_for(self._may_go_on, runtime)
+            if not self.is_open:
+                return False
+            try:
+                item = await anext(iterator)
+            except StopAsyncIteration:
+                return True
+            if self.is_open:
+                item = encode(item if transform is None else transform(item), self._subject)
+                if type(item) is Parcel and item.needs_device:
+                    item.snapshot()
+                    await wait_for_device(runtime, item)
+                send(item)
+            del item
+            if pacer.is_due():
+                await runtime.checkpoint()
+                # Not left to the sender: the generator may block the loop before that runs.
+                self._flush()
+                pacer.restart()
 
     def pump_in_thread(
         self,
@@ -156,8 +164,3 @@ class Outlet:
     @protected
     def _flush(self) -> None:
         self._connection.runtime.run(self._connection.flush)
-
-    @protected
-    def _withdraw(self) -> None:
-        self._connection.session.stop_sending(self._id)
-        self._connection.on_room()

@@ -15,7 +15,7 @@ from threading import get_ident
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from ._codec import Decoder
-from ._devices import upload
+from ._devices import to_device
 from ._errors import RPCTimeout
 from ._failures import timed_out
 from ._runtime import Condition, Runtime, protected, runtime_for_task
@@ -252,7 +252,7 @@ class Stream(Generic[T_co]):
                 await runtime.notice_cancellation()
             while True:
                 if inlet.gpu_decoder is not None:
-                    await upload(runtime, inlet.gpu_decoder, inlet.peek())
+                    await to_device(runtime, inlet.gpu_decoder, inlet.peek())
                 had_ended = inlet.has_ended  # first: the loop may add the last item and end
                 item: T_co = inlet.take()
                 if item is not NO_ITEM:

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 from .._codec import Parcel, Received
 from .._connection import Connection
-from .._devices import upload
+from .._devices import to_device
 from .._limits import LARGE
 from .._protocol import ClientSession, Mode
 from .._runtime import Runtime, Waiter
@@ -113,11 +113,11 @@ class ClientCall:
     def note_queued(self, is_queued: bool) -> None:
         self.is_queued = is_queued
 
-    async def upload_result(self, runtime: Runtime) -> None:
+    async def move_result_to_device(self, runtime: Runtime) -> None:
         for part in self.parts:
-            await part.upload_result(runtime)
+            await part.move_result_to_device(runtime)
         if self.connection is not None:
-            await upload(runtime, self.connection.decoder, self._reply)
+            await to_device(runtime, self.connection.decoder, self._reply)
 
     def result(self) -> Any:
         if self._error is not None:

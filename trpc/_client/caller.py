@@ -17,7 +17,7 @@ from typing import Any
 import anyio
 
 from .._codec import Parcel
-from .._devices import download
+from .._devices import wait_for_device
 from .._errors import RPCEncodeError, RPCTimeout
 from .._failures import timed_out
 from .._limits import MAX_METHOD_NAME, check_count, check_seconds
@@ -87,11 +87,11 @@ class Delegate:
         except Exception as error:
             self._finish(error)
         except BaseException as error:
-            make_error = self._channel.make_error if task.cancel_called else None
+            if isinstance(error, KeyboardInterrupt):
+                self._channel.runtime.on_crash(error)  # which closes the channel with that cause
+            make_error = self._channel.make_error if self._channel.state == "closed" else None
             problem = RuntimeError(f"the middleware of {self._method!r} raised {error!r}")
             self._finish(problem if make_error is None else make_error(True))
-            if isinstance(error, KeyboardInterrupt):
-                raise
         else:
             self._finish(None)
 
@@ -123,7 +123,8 @@ class Caller:
         runtime = self.runtime
         if get_ident() != runtime.thread:
             return await self._call_from_other_loop(call, current_runtime())
-        self.set_deadline(call, runtime)
+        if call.timeout is not None or call.parent or self._default_timeout is not None:
+            self.set_deadline(call, runtime)
         return await (self._intercept(call) if self.middleware else self._send(call))
 
     @protected
@@ -194,8 +195,7 @@ class Caller:
             raise RuntimeError("this client was made before a fork; make a new one in this process")
 
     def _encode(self, call: ClientCall) -> bytes | Parcel:
-        if self._pid != forks.pid:
-            self._check_not_forked()
+        self._check_not_forked()
         method, metadata = call.method, call.metadata
         if len(method) > MAX_METHOD_NAME or not method.isprintable():
             raise RPCEncodeError(f"{method[:60]!r} is too long or too strange for a method's name")
@@ -233,7 +233,7 @@ class Caller:
                 await waiter.wait(timeout)
                 if call.state == "done":
                     if self._has_tensor_device:
-                        await call.upload_result(runtime)
+                        await call.move_result_to_device(runtime)
                     return call.result()
                 channel.cancel(call)
             raise timed_out(call.method, call.timeout or 0, call.is_queued)
@@ -333,7 +333,7 @@ class Caller:
         self, call: ClientCall, attempt: Callable[[ClientCall, Request], Awaitable[Any]]
     ) -> Any:
         if type(payload := call.payload) is Parcel:  # `snapshot` could not wait for a GPU
-            await download(self.runtime, payload)
+            await wait_for_device(self.runtime, payload)
             call.args, call.kwargs, call.metadata = self.channel.copy_arguments(call, payload)
         arguments = list(call.args), dict(call.kwargs), dict(call.metadata or {})
         request = Request("client", call.method, *arguments, call.mode == Mode.STREAM)

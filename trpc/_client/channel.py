@@ -12,7 +12,7 @@ from functools import partial
 from typing import Literal
 
 from .._codec import Parcel
-from .._devices import download
+from .._devices import wait_for_device
 from .._errors import (
     ProtocolError,
     RPCAuthError,
@@ -124,7 +124,9 @@ class Channel(Destination):
         elif type(call.payload) is Parcel and call.payload.needs_device:
             call.needs_device = True
             self.backlog.add(call)
-            self.nursery.start(partial(self._download, call, call.payload), "copy from a GPU")
+            self.nursery.start(
+                partial(self._wait_for_device, call, call.payload), "copy from a GPU"
+            )
             if end is None:
                 self._wait_for_first_connection(call)
         elif end is not None and not self.backlog.count and end.can_send(call.size):
@@ -325,9 +327,9 @@ class Channel(Destination):
                 timeout,
             )
 
-    async def _download(self, call: ClientCall, payload: Parcel, task: Task) -> None:
+    async def _wait_for_device(self, call: ClientCall, payload: Parcel, task: Task) -> None:
         try:
-            await download(self.runtime, payload)
+            await wait_for_device(self.runtime, payload)
         except RPCEncodeError as error:
             self.cancel(call, error)
         call.needs_device = False

@@ -22,7 +22,7 @@ import anyio
 
 from .._codec import Parcel
 from .._connection import COPIED_AT_ONCE, Connection
-from .._devices import download
+from .._devices import wait_for_device
 from .._errors import ProtocolError, RPCCancelled, RPCEncodeError, RPCOverloaded
 from .._failures import describe, failed_after_items, invites_retry, summarize, timed_out
 from .._middleware import Request, run_chain
@@ -112,7 +112,7 @@ class ServerCall:
         self.nested_calls: set[object] = set()
         self._connection = connection
         self._deadline = math.inf if arrival.time_left is None else self.arrived + arrival.time_left
-        self._payload, arrival.payload = arrival.payload, b""
+        self._payload = arrival.payload
         self._held_bytes = len(self._payload)
         if handler.is_stream:
             self._outlet = Outlet(connection, self.id, f"an item of {handler.name!r}")
@@ -179,7 +179,7 @@ class ServerCall:
             try:
                 outcome = await self._produce()
                 if type(outcome) is Parcel and outcome.needs_device:
-                    outcome = await self._download(outcome)
+                    outcome = await self._wait_for_device(outcome)
             except BaseException as error:
                 if isinstance(error, KeyboardInterrupt) or (
                     isinstance(error, BaseExceptionGroup) and error.subgroup(KeyboardInterrupt)
@@ -221,8 +221,8 @@ class ServerCall:
         connection = self._connection
         payload, self._payload = self._payload, b""
         streams = [self._open_stream(inlet) for inlet in self.inlets] if self.inlets else ()
-        if connection.gpu_uploads is not None:
-            await connection.gpu_uploads.upload(connection.decoder, payload, streams)
+        if connection.device_queue is not None:
+            await connection.device_queue.to_device(connection.decoder, payload, streams)
         try:
             args, kwargs, self.metadata = connection.decoder.decode_arguments(payload, streams)
         except ProtocolError as error:
@@ -325,7 +325,8 @@ class ServerCall:
             has_ended = partial(self._has_ended, job)
             await runtime.shielded(partial(job.changed.wait_for, has_ended, runtime))
             try:
-                job.result() if job.is_done else None
+                if job.is_done:
+                    job.result()
             except BaseException as error:
                 self._failure(error)  # which logs it
 
@@ -352,9 +353,9 @@ class ServerCall:
             result.snapshot(self._connection.link.share)
         return result
 
-    async def _download(self, result: Parcel) -> Outcome:
+    async def _wait_for_device(self, result: Parcel) -> Outcome:
         try:
-            await download(self.dispatcher.runtime, result)
+            await wait_for_device(self.dispatcher.runtime, result)
         except RPCEncodeError as error:
             return describe(Code.ENCODE, str(error), error.cause)
         return result
