@@ -31,6 +31,10 @@ logger = logging.getLogger("gpu_worker")
 _MAX_REPORTS_IN_FLIGHT = 16
 # A round of jobs ends after this many seconds, so that a flood of them cannot starve the steps.
 _LONGEST_ROUND = 0.05
+# To start on the first request of a burst would cost all the others a step. So an engine that was
+# idle waits for each next one, for this share of a step and within these bounds in seconds.
+_BURST_PAUSE_SHARE = 0.03
+_SHORTEST_BURST_PAUSE, _LONGEST_BURST_PAUSE = 0.0005, 0.005
 
 
 @dataclass(eq=False, slots=True)
@@ -99,6 +103,7 @@ class EngineThread:
         self._work_arrived = threading.Condition()
         self._report_slots = threading.Semaphore(_MAX_REPORTS_IN_FLIGHT)
         self._busy_since: float | None = None
+        self._burst_pause = 0.0
         self._calls: set[Job] = set()
         self._ended = anyio.Event()
         # A daemon, because neither a load nor a hung step can be interrupted.
@@ -220,9 +225,23 @@ class EngineThread:
                 self._hand_over(self._run_jobs(engine, waiting, seconds))
             if stopping:
                 return
-            self._busy_since = time.monotonic()
+            if idle and self._burst_pause >= _SHORTEST_BURST_PAUSE and engine.has_work():
+                self._admit_rest_of_burst(engine)
+            self._busy_since = started = time.monotonic()
             if engine.has_work() if waiting else not idle:
-                self._hand_over(_with_state(engine, Report(news=engine.step())))
+                if news := engine.step():
+                    pause = _BURST_PAUSE_SHARE * (time.monotonic() - started)
+                    self._burst_pause = min(pause, _LONGEST_BURST_PAUSE)
+                self._hand_over(_with_state(engine, Report(news=news)))
+
+    def _admit_rest_of_burst(self, engine: LoadedEngine) -> None:
+        end = time.monotonic() + _LONGEST_ROUND
+        while (seconds := end - time.monotonic()) > 0:
+            with self._work_arrived:
+                waiting = self._work_arrived.wait_for(lambda: len(self._jobs), self._burst_pause)
+            if not waiting:
+                return
+            self._hand_over(self._run_jobs(engine, waiting, seconds))
 
     def _run_jobs(self, engine: LoadedEngine, count: int, seconds: float) -> Report:
         report, changed, end = Report(), False, time.monotonic() + seconds

@@ -105,6 +105,9 @@ def launch(
     """
     name = "the worker" if options.get("ranks", 1) == 1 else f"rank 0 of {options['ranks']}"
     spawn_options = {"name": name, "grace": DEFAULT_GRACE, **(spawn_options or {})}
+    if isinstance(model, type):
+        # The client admits the classes that the engine's endpoints name.
+        spawn_options.setdefault("service", model)
     child = trpc.spawn(
         _PrivateWorker if address is None else _LaunchedWorker,
         args=(checked_model(model),),

@@ -1,7 +1,9 @@
 """Which weights a model has, and whether an update fits them."""
 
+import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,4 +51,9 @@ class WeightLayout:
 
 
 def _are_equal(one: Tensor, other: Tensor) -> bool:
-    return one is other or (one.dtype == other.dtype and torch.equal(one, other))
+    if one is other:
+        return True
+    # Bit for bit, and by numpy in wide words: torch.equal takes over three times as long as a copy.
+    word = np.dtype(f"u{math.gcd(one.nbytes, 8)}")
+    first, second = (each.contiguous().view(-1).view(torch.uint8).numpy() for each in (one, other))
+    return one.dtype == other.dtype and np.array_equal(first.view(word), second.view(word))

@@ -300,6 +300,22 @@ async def test_a_batch_runs_on_the_engines_thread_and_a_bad_item_fails_alone(bac
     assert (stats["numActiveCalls"], stats["numCompletedCalls"]) == (0, 4)
 
 
+@dataclasses.dataclass
+class Point:
+    x: int
+
+
+class Geometry:
+    @trpc.endpoint
+    def moved(self, point: Point) -> Point:
+        return Point(point.x + 1)
+
+
+async def test_the_classes_that_an_engines_endpoints_name_need_no_registration():
+    async with gpu_worker.launch(Geometry) as worker:
+        assert await worker.moved(Point(1)) == Point(2)
+
+
 async def test_a_stuck_step_leaves_info_health_stats_and_top_answering():
     hang = threading.Event()
     async with scripted(hang=hang) as (llm, address):
@@ -390,3 +406,26 @@ async def test_a_flood_of_slow_admissions_is_taken_a_few_to_a_step():
         while sizes[-1] < 12:
             sizes += [int(r.delta.text) for r in await worker.fetch_responses() if r.client_id == 0]
     assert max(after - before for before, after in itertools.pairwise(sizes)) <= 2
+
+
+class CountsItsBatch(Bare):
+    def step(self):
+        time.sleep(0.001)
+        size = str(len(self.left))
+        return {id: dataclasses.replace(d, text=size) for id, d in super().step().items()}
+
+
+async def test_an_idle_engine_waits_a_share_of_a_step_for_the_rest_of_a_burst(monkeypatch):
+    # So long that the test's own pace cannot matter. The wait for a third request ends the burst.
+    for name, value in [
+        ("_BURST_PAUSE_SHARE", 1e6),
+        ("_LONGEST_BURST_PAUSE", 1),
+        ("_LONGEST_ROUND", 60),
+    ]:
+        monkeypatch.setattr(f"gpu_worker._engine.thread.{name}", value)
+    async with RpcWorker(CountsItsBatch) as worker:
+        await worker.setup_engine()
+        await deltas_of(worker, [0])
+        await worker.submit(GenerationRequest(1, [0]))
+        await stats_when(worker, lambda stats: stats["numActiveRequests"])
+        assert [delta.text for delta in await deltas_of(worker, [0])] == ["2"]

@@ -15,6 +15,7 @@ from gpu_worker._router import link
 
 from ...release import NoHistory, unpack_release
 from ..processes import last_word_of, run, serving, started
+from ..test_any_engine import Geometry, Point
 from .test_router import bias_towards
 from .toy_engine import ToyEngine, answer
 from .workers import child_worker, rest, served, take, tokens_in, toy_worker, until, until_state
@@ -197,6 +198,16 @@ async def test_an_engines_own_calls_and_streams_go_to_the_least_busy_worker(back
                 await client[name]()
         await until(router, lambda view: not any(w["requests"] for w in view.values()))
     assert not hasattr(gpu_worker.Router, "whoami")
+
+
+async def test_a_value_whose_class_the_router_does_not_know_passes_through_it():
+    async with (
+        served(Geometry) as a,
+        gpu_worker.route([a.address]) as router,
+        trpc.serve(router, ANY_PORT) as server,
+        trpc.connect(server.address, Geometry) as client,
+    ):
+        assert await client.moved(Point(1)) == Point(2)
 
 
 async def test_a_forwarded_call_that_may_have_run_is_not_run_again():
