@@ -94,7 +94,7 @@ async def _open_service(
     else:
         job = ThreadJob(make_service)
         thread.submit(job.run_and_finish)
-        await job.changed.wait_for(lambda: job.is_done, current_runtime())
+        await job.wait(current_runtime())
         service = job.result()
     if isinstance(service, AbstractAsyncContextManager):
         return await stack.enter_async_context(service)

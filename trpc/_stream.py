@@ -11,7 +11,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from threading import get_ident
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from ._codec import Decoder
@@ -188,7 +187,7 @@ def warn_never_sent(method: str, cure: str, _reference: object) -> None:
 
 
 def refuse_to_block(runtime: Runtime) -> None:
-    if get_ident() == runtime.thread:
+    if runtime.runs_in_this_thread():
         raise RuntimeError("this would block the event loop that it waits for; use the async form")
 
 

@@ -10,7 +10,7 @@ from typing import Any, Self, Unpack
 
 from .._client import Caller, Client, Destination, Proxy, client_block
 from .._client.call import ClientCall
-from .._client.caller import Delegate
+from .._client.delegate import Delegate
 from .._client.verbs import CallBuilder, Metadata
 from .._errors import RPCCancelled, RPCEncodeError
 from .._limits import check_count
@@ -43,7 +43,7 @@ class BlockingCaller(Caller):
         delegate = self.delegate(call)
         try:
             self.runtime.post(delegate.start)
-            delegate.changed.block_until(delegate.has_finished)
+            delegate.block()
         except BaseException:
             self.runtime.post(delegate.cancel)
             raise
@@ -62,7 +62,7 @@ class BlockingCaller(Caller):
         delegate = self.delegate(call, partial(self._on_done, future))
         future.add_done_callback(partial(_cancel_if_cancelled, self.runtime, delegate))
         try:
-            if call.block and get_ident() != self.runtime.thread:
+            if call.block and not self.runtime.runs_in_this_thread():
                 self._unsent_changed.block_until(self._has_room_for_a_future, call.timeout)
             self.runtime.run(self._start_future, future, delegate, call.size)
         except BaseException:
@@ -85,7 +85,7 @@ class BlockingCaller(Caller):
 
     def _on_done(self, future: Future[Any], delegate: Delegate) -> None:
         self._on_sent(future)
-        if get_ident() == self.runtime.thread:  # the future's callbacks may make blocking calls
+        if self.runtime.runs_in_this_thread():  # the future's callbacks may make blocking calls
             self._finishers.submit(partial(_complete, future, delegate))
         else:  # the client has closed
             _complete(future, delegate)

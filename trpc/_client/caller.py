@@ -1,9 +1,7 @@
 """What the verbs do.
 
 A task on the client's own loop makes its call itself, with `call`: it runs the middleware, submits
-the call to the channel, and waits. Whoever cannot do that gets a `Delegate`, a task in the client's
-nursery that does it for them. That is a thread, a task of another loop, a future, and a stream
-that has middleware, since a stream has no task of its own.
+the call to the channel, and waits. Whoever cannot do that gets a `Delegate` that does it for them.
 
 Without middleware, arguments are encoded by the verb's own thread, so that is when they are read.
 """
@@ -23,87 +21,14 @@ from .._failures import timed_out
 from .._limits import MAX_METHOD_NAME, check_count, check_seconds
 from .._middleware import Request, run_chain
 from .._protocol import Mode
-from .._runtime import Condition, Runtime, Task, current_runtime, portable_context, protected
+from .._runtime import Runtime, current_runtime, portable_context, protected
 from .._stream import Inlet, MergedInlet, Stream
 from .._transport import forks
 from .call import ClientCall
+from .delegate import Delegate
 from .destination import Destination
 
 _MIDDLEWARE_LEEWAY = 0.05
-
-
-class Delegate:
-    """A task of the client's that acts for somebody else. It is made in that one's context."""
-
-    def __init__(
-        self,
-        channel: Destination,
-        method: str,
-        body: Callable[[], Awaitable[Any]],
-        on_done: Callable[["Delegate"], None] | None = None,
-    ) -> None:
-        self.is_done = False
-        self.changed = Condition()
-        self.error: BaseException | None = None
-        self._value: Any = None
-        self._channel = channel
-        self._method = method
-        self._body = body
-        self._on_done = on_done
-        self._context = portable_context()
-        self._task: Task | None = None
-
-    def start(self) -> None:
-        """On the loop, as is `cancel`."""
-        channel = self._channel
-        if channel.state == "closed":
-            assert channel.make_error is not None
-            self._finish(channel.make_error(False))
-        elif not self.is_done:
-            self._task = channel.nursery.start(
-                self._run, f"call of {self._method!r}", self._context
-            )
-
-    def cancel(self) -> None:
-        if self._task is not None:
-            self._task.cancel()
-        self._finish(None)
-
-    def has_finished(self) -> bool:
-        return self.is_done
-
-    def result(self) -> Any:
-        try:
-            if self.error is not None:
-                raise self.error
-            return self._value
-        finally:
-            self.error = self._value = None  # the error's traceback refers back here
-
-    async def _run(self, task: Task) -> None:
-        try:
-            if not self.is_done:
-                self._value = await self._body()
-        except Exception as error:
-            self._finish(error)
-        except BaseException as error:
-            if isinstance(error, KeyboardInterrupt):
-                self._channel.runtime.on_crash(error)  # which closes the channel with that cause
-            make_error = self._channel.make_error if self._channel.state == "closed" else None
-            problem = RuntimeError(f"the middleware of {self._method!r} raised {error!r}")
-            self._finish(problem if make_error is None else make_error(True))
-        else:
-            self._finish(None)
-
-    def _finish(self, error: BaseException | None) -> None:
-        if not self.is_done:
-            on_done, self._on_done, self._task = self._on_done, None, None
-            del self._body
-            self.error = error
-            self.is_done = True
-            self.changed.notify()
-            if on_done is not None:
-                on_done(self)
 
 
 class Caller:
@@ -254,7 +179,7 @@ class Caller:
         delegate = self.delegate(call)
         try:
             self.runtime.post(delegate.start)
-            await delegate.changed.wait_for(delegate.has_finished, runtime)
+            await delegate.wait(runtime)
             return delegate.result()
         except RPCTimeout:
             await runtime.yield_to_deadline()

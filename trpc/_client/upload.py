@@ -12,12 +12,12 @@ from functools import partial
 from typing import Any
 
 from .._outlet import Outlet
-from .._runtime import Condition, Runtime, Task, start_thread
+from .._runtime import Job, Runtime, Task, start_thread
 
 logger = logging.getLogger("trpc")
 
 
-class Upload:
+class Upload(Job[None]):
     def __init__(
         self,
         runtime: Runtime,
@@ -26,13 +26,12 @@ class Upload:
         on_end: Callable[[Exception | None], None],
     ) -> None:
         """`on_end` is called on the loop if the source ends or fails before it is stopped."""
+        super().__init__()
         self._runtime = runtime
         self._outlet = outlet
         self._source = source
         self._on_end = on_end
         self._guest: Task | None = None
-        self._is_done = False
-        self._changed = Condition()
 
     async def run_here(self, task: Task) -> None:
         await self._pump(self._runtime, task)
@@ -51,14 +50,15 @@ class Upload:
         else:
             loop = None
             start_thread("upload", partial(context.run, self._pump_in_thread))
-        is_done = partial(self._changed.wait_for, lambda: self._is_done, runtime)
         try:
-            await is_done()
+            await self.wait(runtime)
         finally:
             self._outlet.close()
             if loop is not None:
                 loop.post(self._cancel_guest)
-            if not await runtime.shielded(partial(is_done, linger(loop.thread if loop else None))):
+            if not await runtime.shielded(
+                partial(self.wait, runtime, linger(loop.thread if loop else None))
+            ):
                 logger.debug("%r has not ended with its call; it is left behind", self._source)
 
     def _start_guest(self, loop: Runtime, context: Context) -> None:
@@ -74,24 +74,23 @@ class Upload:
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and loop is self._runtime:
                 raise  # which ends the client's block, and so the call
-            self._finish(error if isinstance(error, Exception) or not task.cancel_called else None)
+            self._end(error if isinstance(error, Exception) or not task.cancel_called else None)
             if isinstance(error, KeyboardInterrupt):
                 raise
         else:
-            self._finish(None, has_ended)
+            self._end(None, has_ended)
 
     def _pump_in_thread(self) -> None:
         try:
             has_ended = self._outlet.pump_in_thread(self._source)
         except BaseException as error:
-            self._finish(error)
+            self._end(error)
         else:
-            self._finish(None, has_ended)
+            self._end(None, has_ended)
 
-    def _finish(self, error: BaseException | None, has_ended: bool = False) -> None:
+    def _end(self, error: BaseException | None, has_ended: bool = False) -> None:
         if error is not None and not isinstance(error, Exception):
             error = RuntimeError(f"a stream among the arguments raised {error!r}")
         if error is not None or has_ended:
             self._runtime.run(self._on_end, error)
-        self._is_done = True
-        self._changed.notify()
+        self.finish()

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from typing import overload
 
-from .._client.caller import Delegate
+from .._client.delegate import Delegate
 from .._limits import check_count
 from .._runtime import protected, run_on_loop, runtime_for_task
 from .._transport import Address
@@ -86,7 +86,7 @@ class Members(Sequence[Member]):
         delegate = Delegate(owner, name, change)
         try:
             owner.runtime.run(delegate.start)
-            await delegate.changed.wait_for(delegate.has_finished, runtime_for_task(owner.runtime))
+            await delegate.wait(runtime_for_task(owner.runtime))
             delegate.result()
         finally:
             owner.runtime.run(delegate.cancel)

@@ -7,7 +7,7 @@ cancel scopes would break `finally: await clean_up()` on asyncio. All else is wr
 from .backends import Backend, check_backend, current_runtime, run_loop, runtime_for_task
 from .base import Nursery, Runtime, Task, Waiter, Watch
 from .block import Block
-from .condition import Condition
+from .condition import Condition, Job
 from .interrupts import interruptible, protected
 from .threads import (
     ThreadJob,
@@ -22,6 +22,7 @@ __all__ = [
     "Backend",
     "Block",
     "Condition",
+    "Job",
     "Nursery",
     "Runtime",
     "Task",

@@ -175,6 +175,10 @@ class Runtime(ABC):
         if (left := self.time_left()) < _TIMER_SLACK:
             await self.waiter().wait(max(left, 0) + _TIMER_SLACK)
 
+    def runs_in_this_thread(self) -> bool:
+        """Once the block has ended, its thread's number may be another's."""
+        return get_ident() == self.thread and not self._is_closed
+
     def run(self, callback: Callable[..., object], *args: Any) -> None:
         """Call on the loop: now, if this is its thread."""
         if get_ident() == self.thread:

@@ -1,13 +1,16 @@
-"""A condition that tasks of any loop, and threads, can wait for."""
+"""Conditions and jobs, which tasks of any loop, and threads, can wait for."""
 
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any, Generic, TypeVar
 
 from .base import Runtime, Waiter
 from .interrupts import protected
+
+T = TypeVar("T")
 
 _FIRST_WAIT = 0.1
 
@@ -77,3 +80,33 @@ class Condition:
             finally:
                 self.waiters.pop(waiter, None)
         return True
+
+
+class Job(Generic[T]):
+    """Work that ends once, with a value or an error."""
+
+    is_done = False
+    value: Any = None
+    error: BaseException | None = None
+
+    def __init__(self) -> None:
+        self.changed = Condition()
+
+    def finish(self) -> None:
+        self.is_done = True
+        self.changed.notify()
+
+    def wait(self, runtime: Runtime, timeout: float | None = None) -> Awaitable[bool]:
+        return self.changed.wait_for(lambda: self.is_done, runtime, timeout)
+
+    def block(self) -> None:
+        self.changed.block_until(lambda: self.is_done)
+
+    def result(self) -> T:
+        """It lets go of the value, which may be large, and of the error, which refers back here."""
+        try:
+            if self.error is not None:
+                raise self.error
+            return self.value  # type: ignore[no-any-return]
+        finally:
+            self.error = self.value = None

@@ -12,10 +12,10 @@ from collections.abc import Callable, Collection
 from contextvars import Context, copy_context
 from queue import SimpleQueue
 from threading import get_ident
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from .base import Runtime
-from .condition import Condition
+from .condition import Job
 
 logger = logging.getLogger("trpc")
 
@@ -37,49 +37,33 @@ def portable_context() -> Context:
     return context
 
 
-class ThreadJob(Generic[T]):
-    """A function that one thread runs, while a task or another thread waits for its outcome."""
+class ThreadJob(Job[T]):
+    """A function that one thread runs, while a task or another thread waits for it."""
 
-    __slots__ = ("_error", "_function", "_value", "changed", "is_done", "thread")
+    thread: threading.Thread | None = None
 
     def __init__(self, function: Callable[[], T]) -> None:
+        super().__init__()
         self._function = function
-        self._error: BaseException | None = None
-        self.thread: threading.Thread | None = None
-        self.is_done = False
-        self.changed = Condition()
 
     def run(self) -> None:
         self.thread = threading.current_thread()
         try:
-            self._value = self._function()
+            self.value = self._function()
         except BaseException as error:
-            self._error = error
+            self.error = error
         del self._function, self  # the error's traceback holds this frame
-
-    def finish(self) -> None:
-        self.is_done = True
-        self.changed.notify()
 
     def run_and_finish(self) -> None:
         self.run()
         self.finish()
-
-    def result(self) -> T:
-        """It lets go of the outcome, which may be large."""
-        try:
-            if self._error is not None:
-                raise self._error
-            return self._value
-        finally:
-            self._error = self._value = None  # type: ignore[assignment]
 
 
 async def run_in_thread(runtime: Runtime, name: str, function: Callable[[], T]) -> T:
     """Run a short blocking function. Unlike a pool's, this thread is gone afterwards."""
     job = ThreadJob(function)
     thread = start_thread(name, job.run_and_finish)
-    await job.changed.wait_for(lambda: job.is_done, runtime)
+    await job.wait(runtime)
     thread.join()
     return job.result()
 
@@ -90,7 +74,7 @@ def run_on_loop(runtime: Runtime, function: Callable[[], T]) -> T:
         return function()
     job = ThreadJob(function)
     runtime.post(job.run_and_finish)
-    job.changed.block_until(lambda: job.is_done)
+    job.block()
     return job.result()
 
 

@@ -290,7 +290,7 @@ class ServerCall:
             job = workers.start_function(function, self)
         del function
         self._jobs += (job,)
-        await job.changed.wait_for(lambda: job.is_done, self.dispatcher.runtime)
+        await job.wait(self.dispatcher.runtime)
         try:
             return job.result()
         except Exception:

@@ -47,7 +47,7 @@ class OneThread(ThreadPool):
         def run(step: Callable[[], Any]) -> Any:
             job = ThreadJob(partial(run_here, step))
             self.submit(job.run_and_finish)
-            job.changed.block_until(lambda: job.is_done)
+            job.block()
             return job.result()
 
         return run

@@ -222,6 +222,22 @@ def test_a_client_may_be_made_before_its_server(make_address, scheme):
             assert early.result() == "early"
 
 
+def test_a_closed_client_fails_the_calls_of_a_thread_that_has_its_old_threads_number():
+    with blocking_client_of(Probe()) as client:
+        client.echo().remote_future().result()
+    for _ in range(5):  # the system hands out the numbers of ended threads again
+        with concurrent.futures.ThreadPoolExecutor(4) as threads:
+            barrier = threading.Barrier(4)
+
+            def call(_, barrier=barrier):
+                barrier.wait()
+                with pytest.raises(trpc.RPCCancelled):
+                    client.echo().remote()
+                return type(client.echo().remote_future().exception(PATIENCE))
+
+            assert list(threads.map(call, range(4))) == [trpc.RPCCancelled] * 4
+
+
 def test_a_client_has_three_names_of_its_own_and_brackets_reach_past_them():
     own = ["close", "get_server_attr", "shutdown_server"]
     with blocking_client_of({name: lambda name=name: name for name in own}) as client:

@@ -1,0 +1,69 @@
+"""A task in the client's nursery that makes a call for somebody who cannot.
+
+That is a thread, a task of another loop, a future, and a stream that has middleware, since a stream
+has no task of its own.
+"""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from .._runtime import Job, Task, portable_context
+from .destination import Destination
+
+
+class Delegate(Job[Any]):
+    """Make it in the caller's context, and then `start` or `cancel` it on the loop."""
+
+    def __init__(
+        self,
+        channel: Destination,
+        method: str,
+        body: Callable[[], Awaitable[Any]],
+        on_done: Callable[["Delegate"], None] | None = None,
+    ) -> None:
+        super().__init__()
+        self._channel = channel
+        self._method = method
+        self._body = body
+        self._on_done = on_done
+        self._context = portable_context()
+        self._task: Task | None = None
+
+    def start(self) -> None:
+        if (error := self._error_if_closed(was_sent=False)) is not None:
+            self._end(error)
+        elif not self.is_done:
+            name = f"call of {self._method!r}"
+            self._task = self._channel.nursery.start(self._run, name, self._context)
+
+    def cancel(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+        self._end(None)
+
+    async def _run(self, task: Task) -> None:
+        try:
+            if not self.is_done:
+                self.value = await self._body()
+        except Exception as error:
+            self._end(error)
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt):
+                self._channel.runtime.on_crash(error)  # which closes the channel with that cause
+            problem = RuntimeError(f"the middleware of {self._method!r} raised {error!r}")
+            self._end(self._error_if_closed(was_sent=True) or problem)
+        else:
+            self._end(None)
+
+    def _error_if_closed(self, *, was_sent: bool) -> Exception | None:
+        make_error = self._channel.make_error
+        return make_error(was_sent) if make_error and self._channel.state == "closed" else None
+
+    def _end(self, error: BaseException | None) -> None:
+        if not self.is_done:
+            on_done, self._on_done, self._task = self._on_done, None, None
+            del self._body
+            self.error = error
+            self.finish()
+            if on_done is not None:
+                on_done(self)
