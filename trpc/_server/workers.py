@@ -106,7 +106,10 @@ class Workers:
     def close(self) -> None:
         """A thread that is still busy is left behind, and ends when its handler returns."""
         self._pool.close()
-        self._pool.join(_IDLE_THREADS_END_WITHIN, but={job.thread for job in self._functions})
+        busy = {job.thread for job in self._functions}
+        if self.one_thread is not None and self._generators:
+            busy.add(self.one_thread.thread)
+        self._pool.join(_IDLE_THREADS_END_WITHIN, but=busy)
         for thread in self._ending:
             thread.join()
 
