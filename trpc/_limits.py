@@ -11,6 +11,8 @@ GIB = 1 << 30
 MAX_CBOR_SIZE = 64 * MIB
 # A payload past this size travels apart from its message, and may be overtaken.
 LARGE = MIB
+# From this size on, even a small payload's data is quicker through shared memory than a socket.
+WORTH_SHARING = 32 * KIB
 MAX_FRAME_SIZE = 2 * MIB
 MAX_STREAM_ARGUMENTS = 64
 MAX_METHOD_NAME = 256

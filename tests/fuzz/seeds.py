@@ -106,8 +106,8 @@ def _errors():
     yield UnicodeDecodeError("utf-8", b"\xff", 0, 1, "invalid")
 
 
-def _encoded(value):
-    payload = Encoder(LIMITS, FEATURES).encode(value, "a seed")
+def _encoded(value, features=()):
+    payload = Encoder(LIMITS, features).encode(value, "a seed")
     body, data = (payload, b"") if type(payload) is bytes else (payload.body, payload.data())
     return [BODY, tree_of(cbor2.loads(body))], data
 
@@ -150,6 +150,7 @@ def _conversations():
         [call(0, 1, 0, 1), ["grant", 1, None], items(1), says(kinds.END, 1), ["close", 2, None]],
         [call(0, 0), ["error", 0, None], says(kinds.GOODBYE, *failure)],
         _large([kinds.ITEM, 9, None, 0]),
+        [_frame([kinds.ITEM, 9, array, -len(data)], attached=data)],
     ):
         yield "server", [hello, *steps]
     for steps in (
@@ -170,7 +171,7 @@ def _conversations():
 
 
 def _records():
-    frame, offer, attach, give_back, retire, forget = range(6)
+    frame, offer, attach, give_back, retire, forget, attach_briefly = range(7)
 
     def write(*parts, descriptors=0):
         return ["write", list(parts), 0, descriptors]
@@ -182,14 +183,23 @@ def _records():
         write(b"c"),
     ]
     yield [write([offer, 5], [attach, 5], [frame, 1], b"a", [forget, 5], descriptors=1)]
+    yield [
+        write([offer, 5], [attach_briefly, 5], [frame, 1], b"a", descriptors=1),
+        write([frame, 0]),
+    ]
     yield [["lend"], write([give_back, 0]), ["lend"], write([retire, 0])]
     yield [write([frame, 39_000], [ZEROS, 39_000], [frame, 0])]
 
 
 def seeds():
     """(target, steps) for each."""
+    values = [*_values(), *_errors()]
     return [
-        *(("values", [["value", *_encoded(value)]]) for value in (*_values(), *_errors())),
+        *(
+            ("values", [["value", *_encoded(value, features)]])
+            for value in values
+            for features in (FEATURES, FEATURES - {"inline-data"})
+        ),
         *(("values", [["cause", _encoded(error)[0]]]) for error in _errors()),
         *_conversations(),
         *(("records", steps) for steps in _records()),

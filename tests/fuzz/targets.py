@@ -31,7 +31,9 @@ def play_values(steps):
                 built = sys.getallocatedblocks() - blocks
                 assert built < _FIRST_USE + 8 * len(body), "a small input has built a large value"
                 if isinstance(value, np.ndarray):
-                    assert value.nbytes <= len(data), "an array holds more than was sent"
+                    assert value.nbytes <= len(data) + len(body), (
+                        "an array holds more than was sent"
+                    )
                 _ENCODER.encode(value, "an echo")  # as a handler may
             case ["cause", body]:
                 str(to_error(Failure(Code.RAISED, "it raised", "", bytes_of(body))).cause)

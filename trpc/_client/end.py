@@ -13,7 +13,7 @@ from .._failures import failed_after_items, invites_retry, timed_out, to_error
 from .._limits import LARGE
 from .._options import ClientSettings
 from .._outlet import Outlet
-from .._protocol import ClientSession, Code, Failure, Feature, Mode, events
+from .._protocol import ClientSession, Code, Failure, Feature, Mode, events, offered_features
 from .._runtime import Runtime, Task
 from .._transport import Link
 from .call import Backlog, ClientCall
@@ -44,7 +44,8 @@ class Owner(Protocol):
 class ClientEnd(Connection[ClientSession]):
     def __init__(self, channel: Owner, link: Link) -> None:
         settings = channel.settings
-        super().__init__(channel.runtime, link, ClientSession(settings.limits, link), settings)
+        session = ClientSession(settings.limits, link, offered_features(settings.tensor_device))
+        super().__init__(channel.runtime, link, session, settings)
         self.goodbye: Failure | None = None
         self._channel = channel
         self._calls: dict[int, ClientCall] = {}  # those that somebody waits for

@@ -1,7 +1,7 @@
 """Values to CBOR plus raw buffers, and back."""
 
 from .cbor import load_cbor
-from .decoder import Decoder, Received, pin_device
+from .decoder import Decoder, Received, features_for, pin_device
 from .encoder import Encoder
 from .exceptions import RemoteException
 from .parcel import Block, Parcel, allocate
@@ -21,6 +21,7 @@ __all__ = [
     "RemoteException",
     "Unregistered",
     "allocate",
+    "features_for",
     "load_cbor",
     "pin_device",
     "register",

@@ -154,6 +154,8 @@ def _wrapped(function: Any) -> Any:
     """One step towards the function whose source has the annotations."""
     if isinstance(function, functools.partial):
         return function.func
+    if isinstance(function, type):
+        return inspect.getattr_static(function, "__init__")
     if hasattr(function, "__wrapped__"):
         return inspect.unwrap(function)
     return None if inspect.isroutine(function) else type(function).__call__

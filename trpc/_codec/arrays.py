@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
+from .._limits import LARGE
 from . import tags
 from .parcel import CHEAPER_TO_COPY
 from .tags import Unbuildable, Unsendable, expect
@@ -18,6 +19,7 @@ _received: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _NUMERIC = {
     np.dtype(code).str: np.dtype(code) for code in "?" + np.typecodes["AllInteger"] + "efdFD"
 }
+_BYTE = np.dtype(np.uint8)
 _SCALAR_TYPES = {cls.__name__: cls for cls in np.sctypeDict.values()}
 
 
@@ -25,7 +27,7 @@ class BorrowedArray:
     wait: Callable[[], None] | None = None
 
     def __init__(self, array: Any) -> None:
-        self._bytes = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        self._bytes: np.ndarray[Any, Any] = array.ravel().view(_BYTE)
 
     def __len__(self) -> int:
         return len(self._bytes)
@@ -106,15 +108,17 @@ def rebuild(description: Any, item_size: int, shape: list[int], data: memoryview
     if not len(data):
         # Not np.empty, which would widen "S0" to one byte, and hand out the heap's old contents.
         return np.ndarray(shape, dtype, buffer=bytearray(1))
-    if data.readonly and numeric is not None:
-        return np.ndarray(shape, dtype, data).copy()
+    if numeric is not None and len(data) < LARGE:
+        array = np.ndarray(shape, dtype, data)
+        return array.copy() if data.readonly else array
     root = np.frombuffer(data, np.uint8)
     if data.readonly:
         # As bytes, since copying a structured array leaves the gaps between its fields unwritten.
         array = np.empty(shape, dtype)
         array.reshape(-1).view(np.uint8)[:] = root
         return array
-    _received[id(root)] = root
+    if len(data) >= LARGE:
+        _received[id(root)] = root
     return root.view(dtype).reshape(shape)
 
 

@@ -7,9 +7,11 @@ libraries is ever imported here: a program that has such a class has imported it
 
 import dataclasses
 import enum
+import inspect
 import sys
 from collections import OrderedDict, UserDict, UserList, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -26,6 +28,10 @@ class Coder(NamedTuple):
     decode: Callable[[Any], Any]
     # Whether `decode` may make a list of any iterable that it finds, as pydantic does.
     expands: bool = False
+    # Short cuts for a long list. If `encode` only reads attributes, their names; and a `decode` for
+    # all the rows, which gives None where they need to be taken one by one.
+    fields: list[str] | None = None
+    decode_all: Callable[[Sequence[Any]], list[Any] | None] | None = None
 
 
 class Refused(TypeError):
@@ -131,7 +137,7 @@ def _attrs_class(cls: Any) -> Coder:
         attr.validate(instance)
         return instance
 
-    return Coder(record.encode, decode)
+    return Coder(record.encode, decode, fields=record.fields)
 
 
 def _record(cls: Any, defaults: dict[str, Callable[[Any], Any] | None]) -> Coder:
@@ -163,7 +169,17 @@ def _record(cls: Any, defaults: dict[str, Callable[[Any], Any] | None]) -> Coder
                 raise TypeError(f"the field {name!r} is missing")
         return instance
 
-    return Coder(encode, decode)
+    def decode_all(rows: Sequence[Any]) -> list[Any] | None:
+        if {*map(type, rows)} != {dict} or not all(map(names.__eq__, map(dict.keys, rows))):
+            return None
+        instances = [*map(object.__new__, repeat(cls, len(rows)))]
+        deque(map(object.__setattr__, instances, repeat("__dict__"), rows), maxlen=0)
+        return instances
+
+    if base is not None:
+        return Coder(encode, decode)
+    is_bare = is_plain and cls.__new__ is object.__new__ and not inspect.isabstract(cls)
+    return Coder(encode, decode, False, [*names], decode_all if is_bare else None)
 
 
 def _items_of(instance: Any, base: Any, fields: dict[str, Any]) -> list[Any]:

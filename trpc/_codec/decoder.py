@@ -134,16 +134,18 @@ class _Reader(dict[int, TagDecoder]):
         return bytearray(self._take(size))
 
     def take_array(self, fields: Any, _immutable: bool) -> Any:
-        description, item_size, shape, size = expect(list, fields)[:4]
-        data = self._take_items(item_size, shape, size)
+        description, item_size, shape, buffer = expect(list, fields)[:4]
+        data = self._take_items(item_size, shape, buffer)
+        if type(memory := self.data.obj) is bytearray and len(memory) == buffer:
+            data = self.data  # a copy already, and of nothing else
         return _import("arrays", "numpy").rebuild(description, item_size, shape, data)
 
     def take_array_scalar(self, fields: Any, _immutable: bool) -> Any:
         return self.take_array(fields, _immutable)[()]
 
     def take_tensor(self, fields: Any, _immutable: bool) -> Any:
-        dtype, item_size, shape, size, requires_grad, is_parameter = expect(list, fields)[:6]
-        data = self._take_items(item_size, shape, size)
+        dtype, item_size, shape, buffer, requires_grad, is_parameter = expect(list, fields)[:6]
+        data = self._take_items(item_size, shape, buffer)
         return _import("tensors", "torch").rebuild(
             dtype, item_size, shape, data, requires_grad, is_parameter, self.decoder.tensor_device
         )
@@ -185,8 +187,11 @@ class _Reader(dict[int, TagDecoder]):
         if entry is None or entry.coder is None:
             self.records_built += len(rows)
             return [Unregistered(name, row) for row in rows]
-        _, decode, expands = entry.coder
-        may_explode = expands and self._implied_items > _MOST_IMPLIED_ITEMS
+        decode, decode_all = entry.coder.decode, entry.coder.decode_all
+        if decode_all and len(rows) > 1 and (built := decode_all(rows)):
+            self.records_built += len(built)
+            return built
+        may_explode = self._implied_items > _MOST_IMPLIED_ITEMS and entry.coder.expands
         if may_explode and _path_to(rows, _implies_items) is not None:
             raise Unbuildable(f"a {name} holds a long range or empty array; send it a list")
         built = []
@@ -205,19 +210,19 @@ class _Reader(dict[int, TagDecoder]):
         if self._rows > len(self.body):
             raise ValueError("packed lists have more rows than their payload has bytes")
 
-    def _take_items(self, item_size: Any, shape: Any, size: Any) -> memoryview:
+    def _take_items(self, item_size: Any, shape: Any, buffer: Any) -> memoryview:
         if type(shape) is not list or len(shape) > 64:
             raise ValueError("an array's shape is not a short list")
         for count in (item_size, *shape):
             if type(count) is not int or not 0 <= count < 2**63:
                 raise ValueError("an array's shape is not made of counts")
-        if math.prod(shape) * item_size != size:
+        data = memoryview(buffer) if type(buffer) is bytes else self._take(buffer)
+        if math.prod(shape) * item_size != len(data):
             raise ValueError("an array's shape and buffer disagree")
-        if not size:
+        if not data:
             self._implied_items += math.prod(filter(None, shape))
-        data = self._take(size)
         # A small array is copied, so that it does not keep a large message's memory alive.
-        return data if size >= LARGE else data.toreadonly()
+        return data if data.readonly or len(data) >= LARGE else data.toreadonly()
 
     def _take(self, size: Any) -> memoryview:
         if type(size) is not int or size < 0:
@@ -306,6 +311,16 @@ def _path_to(value: Any, is_wanted: Callable[[Any], bool]) -> list[str] | None:
     return None
 
 
+def is_gpu(tensor_device: Any) -> bool:
+    return str(tensor_device).partition(":")[0] not in ("None", "cpu", "meta")
+
+
+def features_for(tensor_device: Any) -> frozenset[str]:
+    """Those to offer. A tensor that is bound for a GPU must not hide in a payload with no data."""
+    inline = {tags.FEATURE_OF[tags.INLINE]}
+    return tags.FEATURES - inline if is_gpu(tensor_device) else tags.FEATURES
+
+
 def pin_device(tensor_device: Any) -> Any:
     """Which GPU a bare "cuda" means differs from thread to thread. Name this thread's."""
     if str(tensor_device) != "cuda":
@@ -325,7 +340,7 @@ class Decoder:
         self, limits: Limits, tensor_device: Any = None, admitted: Admitted | None = None
     ) -> None:
         self.tensor_device = tensor_device
-        self.is_for_gpu = str(tensor_device).partition(":")[0] not in ("None", "cpu", "meta")
+        self.is_for_gpu = is_gpu(tensor_device)
         self.admitted = admitted or Admitted()
         self.longest_list = min(MAX_CBOR_SIZE, limits.max_message_size)
         # A level of a value takes at most four of CBOR, and a leaf has a few of its own.

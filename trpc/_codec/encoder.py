@@ -9,9 +9,10 @@ from . import tags
 from .cbor import ARRAY, MAP, TINY, dump_if_flat
 from .decoder import Decoder, Received
 from .parcel import Parcel
+from .refusals import check_size, too_deep
 from .signatures import Admitted
 from .tags import Unsendable
-from .writer import Rules, Writer, check_size, too_deep
+from .writer import Rules, Writer
 
 # A call's arguments lie two containers deep, and those two do not count against max_nesting.
 _ARGUMENTS = -2
@@ -110,7 +111,8 @@ class Encoder:
             is_too_large = payload.features and len(payload) > self._limits.max_message_size
             if not has_tags_to_lose and not is_too_large:
                 check_size(len(payload.body), payload.data_size, self._limits)
-                return payload
+                is_bare = not (payload.data_size or payload.streams)
+                return payload.body if is_bare and len(payload.body) <= LARGE else payload
         except Unsendable as error:
             raise _explain(error, subject, in_arguments=True) from None
         # The caller's values may have changed since, so they are read back from the payload.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from .._errors import RPCEncodeError
-from .._limits import KIB, LARGE, MIB
+from .._limits import KIB, LARGE, MIB, WORTH_SHARING
 
 # One slice takes well under a millisecond to copy, even onto fresh pages.
 _COPY_SLICE = 256 * KIB
@@ -82,8 +82,7 @@ _HUGE_PAGES = _huge_page_advice()
 
 
 def _copy(target: memoryview, source: memoryview) -> None:
-    numpy = sys.modules.get("numpy")
-    if len(source) > _COPY_SLICE and hasattr(numpy, "frombuffer"):
+    if len(source) > LARGE and hasattr(numpy := sys.modules.get("numpy"), "frombuffer"):
         # Unlike a memoryview, numpy lets other threads run while it copies.
         assert numpy is not None
         numpy.frombuffer(target, "u1")[:] = numpy.frombuffer(source, "u1")
@@ -116,20 +115,26 @@ class Parcel:
         features: frozenset[int] = frozenset(),
     ) -> None:
         self.body = body
-        self.data_size = sum(map(len, pieces))
+        self.data_size = 0
         self.depth = depth
         self.streams = streams or []
-        # The tags in it that not every peer can read.
+        # What it uses that not every peer can read.
         self.features = features
         self.block: Block | None = None
-        self._size = self.data_size + len(body)
-        self._pieces = [memoryview(p) if isinstance(p, bytearray) else p for p in pieces]
-        self._borrowed = [piece for piece in self._pieces if not isinstance(piece, memoryview)]
-        self._pieces.append(memoryview(body))
         # Whether reading it would wait for a GPU, which an event loop must leave to a thread.
         self.needs_device = False
-        for piece in self._borrowed:
-            self.needs_device |= piece.wait is not None
+        self._pieces: list[memoryview | Borrowed] = []
+        self._borrowed: list[Borrowed] = []
+        for piece in pieces:
+            self.data_size += len(piece)
+            if isinstance(piece, bytearray):
+                piece = memoryview(piece)
+            elif not isinstance(piece, memoryview):
+                self._borrowed.append(piece)
+                self.needs_device |= piece.wait is not None
+            self._pieces.append(piece)
+        self._pieces.append(memoryview(body))
+        self._size = self.data_size + len(body)
 
     def __len__(self) -> int:
         return self._size
@@ -176,6 +181,14 @@ class Parcel:
                 paused_at = offset
                 yield
 
+    def copy_at_once(self, target: memoryview) -> None:
+        if self.needs_device:
+            self.wait_for_device()
+        offset = 0
+        for piece in self._pieces:
+            source = piece[:]
+            _copy(target[offset : (offset := offset + len(source))], source)
+
     def snapshot(self, share: Callable[[int], Block | None] | None = None) -> None:
         """Stop depending on the sender's memory. With `share`, this copy may be the only one."""
         if not self._borrowed:
@@ -190,11 +203,11 @@ class Parcel:
             ]
             self._borrowed = [piece for piece in self._borrowed if piece.wait]
             return
-        if self._size > LARGE:
-            self.block = share(self._size) if share else None
+        if share and (self._size > LARGE or self.data_size >= WORTH_SHARING):
+            self.block = share(self._size)
+        if self.block is not None or self._size > LARGE:
             copy = allocate(self._size) if self.block is None else self.block.view[: self._size]
-            for _ in self.copy_into(copy, self._size):
-                pass
+            self.copy_at_once(copy)
         else:
             copy = memoryview(b"".join([piece[:] for piece in self._pieces]))
         self._pieces = [copy]

@@ -52,6 +52,8 @@ TORCH_SIZE = 57638
 TORCH_DEVICE = 57639
 TORCH_RESULT = 57640
 GROUPS = 57641
+# A feature that is no tag of its own: a small array's tag holds its bytes, in place of their size.
+INLINE = 0
 
 FEATURE_OF = {
     NUMBERS: "numbers",
@@ -74,10 +76,11 @@ FEATURE_OF = {
     TORCH_DEVICE: "torch-device",
     TORCH_RESULT: "torch-result",
     GROUPS: "groups",
+    INLINE: "inline-data",
 }
 FEATURES = frozenset(FEATURE_OF.values())
-# These are only quicker ways to write a list, so a peer that lacks them still gets the list.
-PACKED = frozenset({NUMBERS, TEXTS, ROWS, TABLE, RECORDS, GROUPS})
+# These are only quicker ways to write a value, so a peer that lacks them still gets the value.
+PACKED = frozenset({NUMBERS, TEXTS, ROWS, TABLE, RECORDS, GROUPS, INLINE})
 
 # Each buffer starts at a multiple of this, within a message's data.
 ALIGNMENT = 64

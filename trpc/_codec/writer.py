@@ -9,10 +9,11 @@ have a vast encoding, so once the output is large, a part that comes again is co
 """
 
 import functools
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
-from .._limits import KIB, LARGE, MAX_CBOR_SIZE, MAX_STREAM_ARGUMENTS, Limits
+from .._limits import KIB, LARGE, MAX_CBOR_SIZE, MAX_STREAM_ARGUMENTS, WORTH_SHARING, Limits
 from . import exceptions, packing, registry, standard, tags
 from .cbor import (
     ARRAY,
@@ -34,6 +35,7 @@ from .cbor import (
 )
 from .coders import Coder
 from .parcel import Borrowed, BorrowedBytearray, Piece
+from .refusals import cure_for, too_deep, too_large
 from .signatures import Admitted
 from .tags import Unsendable, type_name
 from .unregistered import Unregistered
@@ -48,6 +50,7 @@ _COLLECTION_TAGS: dict[type, bytes] = {
     set: head(TAG, tags.SET),
     frozenset: head(TAG, tags.FROZENSET),
 }
+_INLINE = frozenset({tags.INLINE})
 _CONTAINERS = frozenset({dict, list, *_COLLECTION_TAGS})
 # What is still to be written of a value that has been started, and at what depth.
 _Rest = tuple[Sequence[Any], int]
@@ -256,7 +259,7 @@ class Writer:
         if isinstance(value, self.stream_types):
             self._stream(value)
             return (), depth
-        cure = self.rules.admitted.why_not(kind) or _cure(value)
+        cure = self.rules.admitted.why_not(kind) or cure_for(value)
         raise Unsendable(f"a value of type {type_name(kind)}", cure)
 
     def _start_tag(self, tag: int, parts: list[Any], value: Any) -> list[Any]:
@@ -278,13 +281,23 @@ class Writer:
     def _start_array(
         self, tag: int, dtype: Any, item_size: int, shape: tuple[int, ...], data: Any, *flags: bool
     ) -> _Rest:
-        size = self._buffer(data)
-        if type(dtype) is str:
-            self.out += _array_cbor(tag, dtype, item_size, shape, size, *flags)
-            return (), 0
-        self._open(tag, 4)
-        # The levels of a structured dtype's description are not the value's.
-        return [dtype, item_size, [*shape], size], -4
+        if type(dtype) is not str:
+            self._open(tag, 4)
+            # The levels of a structured dtype's description are not the value's.
+            return [dtype, item_size, [*shape], self._buffer(data)], -4
+        out = self.out
+        out += _start_of_array(tag, len(flags), dtype, item_size, shape)
+        # A payload that has no buffers takes the short way through the protocol.
+        if type(data) is bytes and len(out) < WORTH_SHARING and tags.INLINE in self.rules.packed:
+            self.tried_packing = True
+            self.features |= _INLINE
+            out += head(BYTES, len(data))
+            out += data
+        else:
+            out += head(UNSIGNED, self._buffer(data))
+        for flag in flags:
+            out.append(TRUE if flag else FALSE)
+        return (), 0
 
     def _stream(self, stream: Any) -> None:
         streams = self.streams = self.streams or []
@@ -335,20 +348,27 @@ class Writer:
                 return False
             if (table := packing.pack_table(items)) is None:
                 return tags.GROUPS in packed and self._pack_in_groups(items, depth)
-            self._open(tags.TABLE, 1 + len(table[1]))
-            for part in (table[0], *table[1]):
-                self.write(part, depth)
+            self._table(*table, depth)
         else:
             entry = registry.find(kind) or self.rules.admitted.find(kind)
             if tags.RECORDS not in packed or not (entry and entry.coder) or _is_fixed(kind):
                 return False
-            parts = _encode(entry.coder, items)
             self._open(tags.RECORDS, 2)
             self._text(entry.name)
+            if entry.coder.fields and tags.TABLE in packed:
+                self._table(entry.coder.fields, _columns(entry.coder.fields, items), depth)
+                self.packed_rows += 2 * len(items)
+                return True
+            parts = _encode(entry.coder, items)
             # As in `_start_named`, a dict or list of fields is no further level.
             self.write(parts, depth - 1 if packing.kind_of_all(parts) in (dict, list) else depth)
         self.packed_rows += len(items)
         return True
+
+    def _table(self, keys: list[str], columns: list[list[Any]], depth: int) -> None:
+        self._open(tags.TABLE, 1 + len(columns))
+        for part in (keys, *columns):
+            self._container(part, depth)
 
     def _pack_in_groups(self, rows: list[dict[Any, Any]], depth: int) -> bool:
         if (grouped := packing.pack_groups(rows)) is None:
@@ -434,19 +454,18 @@ def _library_of(kind: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _array_cbor(
-    tag: int, dtype: str, item_size: int, shape: tuple[int, ...], size: int, *flags: bool
+def _start_of_array(
+    tag: int, flags: int, dtype: str, item_size: int, shape: tuple[int, ...]
 ) -> bytes:
-    """The same few shapes are sent over and over."""
+    """All that comes before its data. The same few shapes are sent over and over."""
     name = dtype.encode()
     return b"".join(
         [
-            head(TAG, tag) + head(ARRAY, 4 + len(flags)),
+            head(TAG, tag) + head(ARRAY, 4 + flags),
             head(TEXT, len(name)) + name,
             head(UNSIGNED, item_size),
             head(ARRAY, len(shape)),
-            *[head(UNSIGNED, count) for count in (*shape, size)],
-            bytes(TRUE if flag else FALSE for flag in flags),
+            *[head(UNSIGNED, count) for count in shape],
         ]
     )
 
@@ -465,45 +484,9 @@ def _encode(coder: Coder, values: list[Any]) -> list[Any]:
         raise Unsendable(problem, "fix the value or its registration") from error
 
 
-def _cure(value: Any) -> str:
-    if hasattr(value, "__await__"):
-        return "await it, and send its result"
-    if isinstance(value, Generator) or hasattr(value, "__aiter__"):
-        return "make a list of it; a method streams by using `yield` itself"
-    for base in type(value).__mro__[1:]:
-        if base in registry.by_type:
-            return (
-                f"trpc.register it too, or register its base {type_name(base)} with "
-                "subclasses=True, encode= and decode="
-            )
-    if callable(value):
-        return "send data instead: code never crosses the wire"
-    if isinstance(value, memoryview):
-        return "send bytes() of it"
-    if registry.needs_no_coder(type(value)):
-        return (
-            "name it in an endpoint's annotations and give `connect` the service's class, "
-            "or admit it with trpc.register on both sides"
-        )
-    for base in (int, float, str, bytes, list, tuple, dict, set):
-        if isinstance(value, base):
-            return f"convert it with {base.__name__}(), or admit it with trpc.register"
-    return "admit it with trpc.register on both sides"
-
-
-def too_deep(limits: Limits) -> Unsendable:
-    problem = f"a value past the nesting limit (max_nesting={limits.max_nesting})"
-    return Unsendable(problem, "flatten it, and check that it does not contain itself")
-
-
-def too_large(cbor_size: int, data_size: int, limits: Limits) -> Unsendable:
-    if (size := cbor_size + data_size) > limits.max_message_size:
-        problem = f"{size} bytes or more, past max_message_size={limits.max_message_size}"
-        return Unsendable(problem, "stream it in parts, or raise the limit", located=False)
-    problem = f"more than the {MAX_CBOR_SIZE >> 20} MiB of max_message_size that may be CBOR"
-    return Unsendable(problem, "stream it in parts, or use arrays or bytes", located=False)
-
-
-def check_size(cbor_size: int, data_size: int, limits: Limits) -> None:
-    if cbor_size > MAX_CBOR_SIZE or cbor_size + data_size > limits.max_message_size:
-        raise too_large(cbor_size, data_size, limits)
+def _columns(fields: list[str], records: list[Any]) -> list[list[Any]]:
+    try:
+        return [[*map(attrgetter(field), records)] for field in fields]
+    except Exception as error:
+        problem = f"a {type_name(type(records[0]))} whose field raised {error!r}"
+        raise Unsendable(problem, "fix the value") from error

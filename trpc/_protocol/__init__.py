@@ -2,7 +2,7 @@
 
 from . import events
 from .client import ClientSession
-from .messages import Code, Failure, Feature, Mode
+from .messages import Code, Failure, Feature, Mode, offered_features
 from .outbox import Carrier
 from .server import ServerSession
 from .session import Session, Window
@@ -18,4 +18,5 @@ __all__ = [
     "Session",
     "Window",
     "events",
+    "offered_features",
 ]

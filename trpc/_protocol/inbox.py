@@ -55,14 +55,23 @@ class Inbox:
             if bulk is None or self._filled != len(bulk):
                 raise ProtocolError("a message came before its payload")
             return Received(bytes(bulk[self._data_size :]), bulk[: self._data_size])
-        size = len(body) + data_size
+        size = len(body) + abs(data_size)
         if size > LARGE or size > most:
             raise ProtocolError(f"a payload of {size} bytes is outside the limits")
         if not data_size:
             return body
+        if data_size < 0:
+            return Received(body, self._copy_attachment(-data_size))
         data = self._take_tail(data_size)
         # A short piece is copied, so that it does not keep a long frame alive while it waits.
         return Received(body, data.toreadonly() if data_size >= _LONG else memoryview(bytes(data)))
+
+    def _copy_attachment(self, size: int) -> memoryview:
+        """A small payload is copied out at once, so that it never holds a segment."""
+        attachment, self._attachment = self._attachment, None
+        if attachment is None or size > len(attachment):
+            raise ProtocolError("a payload is said to be attached, and is not")
+        return memoryview(bytearray(attachment[:size]))
 
     def _take_tail(self, size: int) -> memoryview:
         if not 0 <= size <= len(self._tail):

@@ -6,8 +6,7 @@ from typing import Any, Final, NamedTuple, get_args
 
 from cbor2 import dumps
 
-from .._codec import FEATURES as FEATURES_OF_VALUES
-from .._codec import load_cbor
+from .._codec import features_for, load_cbor
 from .._errors import ProtocolError
 from .._limits import MAX_FRAME_SIZE
 
@@ -78,9 +77,14 @@ class Feature:
 
     DRAIN: Final = "drain"
     WINDOW: Final = "window"
+    SHARED_DATA: Final = "shared-data"
 
 
-FEATURES = frozenset({Feature.DRAIN, Feature.WINDOW, *FEATURES_OF_VALUES})
+def offered_features(tensor_device: object = None) -> frozenset[str]:
+    return features_for(tensor_device) | {Feature.DRAIN, Feature.WINDOW, Feature.SHARED_DATA}
+
+
+FEATURES = offered_features()
 
 
 class Code:

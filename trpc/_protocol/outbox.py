@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from .._codec import Block, Parcel
 from .._errors import ProtocolError
-from .._limits import KIB, LARGE, MIB
+from .._limits import KIB, LARGE, MIB, WORTH_SHARING
 from .messages import ABANDON, BULK, CHUNK, ITEM, ITEMS, pack_frame
 
 # Small calls and heartbeats queue behind whatever is on the wire, so little is.
@@ -47,6 +47,7 @@ class Outbox:
         self.copying = False
         # The ids whose large payloads `take` has read to the end. The driver empties it.
         self.read_ids: deque[int] = deque()
+        self.shares_small_payloads = False
         self._carrier = carrier
         self._frames: list[tuple[bytes, Block | None]] = []
         self.messages: list[list[Any]] = []
@@ -81,8 +82,11 @@ class Outbox:
             self.large_bytes += size
             self._enqueue(_Queued(message[1], message, size, parcel=payload))
             return
+        elif payload.data_size >= WORTH_SHARING and self._put_shared(message, payload):
+            return
         else:
-            data = payload.data_view()
+            # A block is used again once its parcel has gone.
+            data = payload.data_view() if payload.block is None else payload.data()
             message[2:4] = payload.body, len(data)
         self.small_bytes += size
         if self._queue and message[1] in self._queued_ids:
@@ -152,6 +156,22 @@ class Outbox:
             frames.append((pack_frame(self.messages, self._tail), None))
             self.messages, self._tail, self._frame_size = [], [], 0
         return frames
+
+    def _put_shared(self, message: list[Any], parcel: Parcel) -> bool:
+        """Send a small payload's data in shared memory, if that can be done at once."""
+        if not self.shares_small_payloads or message[1] in self._queued_ids:
+            return False
+        block = parcel.block
+        if block is None or not self._carrier.carries(block):
+            if (block := self._carrier.share(len(parcel))) is None:
+                return False
+            parcel.copy_at_once(block.view)
+        message[2:4] = parcel.body, -parcel.data_size
+        self.small_bytes += len(parcel)
+        self.messages.append(message)
+        self._attachment = block
+        self._seal()
+        return True
 
     def _enqueue(self, queued: _Queued) -> None:
         self._queue.append(queued)

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 from .._codec import Parcel, Received
 from .._errors import ProtocolError
-from .._limits import KIB, LARGE, Limits
+from .._limits import KIB, LARGE, MIB, Limits
 from . import events, messages
 from .events import Event
 from .inbox import Inbox
@@ -174,7 +174,11 @@ class Session:
         except ValueError as error:
             raise ProtocolError(f"in the handshake, {str(error)[:200]}") from None
         self.features &= {name for name in features or () if type(name) is str}
-        self._acknowledge_at = min(256 * KIB, self.limits.max_buffered_bytes // 2)
+        shares = self.outbox.shares_small_payloads = messages.Feature.SHARED_DATA in self.features
+        # An ACK of its own for each shared payload would cost as much as sharing saves.
+        self._acknowledge_at = min(
+            4 * MIB if shares else 256 * KIB, self.limits.max_buffered_bytes // 2
+        )
         self.is_ready = True
         return events.Ready()
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from .._connection import Connection
 from .._errors import ProtocolError, RPCCancelled
-from .._protocol import Failure, Mode, ServerSession, events
+from .._protocol import Failure, Mode, ServerSession, events, offered_features
 from .._runtime import Task
 from .._stream import Inlet
 from .._transport import Link
@@ -24,7 +24,8 @@ class ServerEnd(Connection[ServerSession]):
     ) -> None:
         """`all_calls` holds each of the server's calls for as long as its task lives."""
         settings = dispatcher.settings
-        super().__init__(dispatcher.runtime, link, ServerSession(settings.limits, link), settings)
+        session = ServerSession(settings.limits, link, offered_features(settings.tensor_device))
+        super().__init__(dispatcher.runtime, link, session, settings)
         self.peer = Peer(self.runtime, number)
         self._dispatcher = dispatcher
         self._all_calls = all_calls

@@ -97,6 +97,6 @@ def _factory(plan: dict[str, Any]) -> Any:
     # Imports first: they register the types that the arguments may hold.
     factory = resolve(plan["factory"])
     code = {place: resolve(name) for place, name in plan["code"].items()}
-    arguments = control.unpack(plan["arguments"]) | code
+    arguments = control.unpack(plan["arguments"], factory) | code
     args = [arguments.pop(index) for index in range(plan["positional"])]
     return partial(factory, *args, **arguments)

@@ -5,7 +5,7 @@ import struct
 from contextlib import suppress
 from typing import Any
 
-from .._codec import FEATURES, Decoder, Encoder, Parcel, Received
+from .._codec import FEATURES, Admitted, Decoder, Encoder, Parcel, Received
 from .._limits import Limits
 from .._runtime import Runtime
 
@@ -13,14 +13,23 @@ _LIMITS = Limits()
 _SIZES = struct.Struct(">QQ")  # of a message's body, and of its data
 
 
-def pack(value: Any, subject: str) -> list[bytes]:
+def _named_by(factory: Any) -> Admitted:
+    """A factory's parameters admit their classes, as an endpoint's do."""
+    admitted = Admitted(only_parameters=True)
+    admitted.add([factory] if callable(factory) else [])
+    return admitted
+
+
+def pack(value: Any, subject: str, factory: object = None) -> list[bytes]:
     """[body, data]. Apart from the rest of a message, it can be decoded after the imports."""
-    payload = Encoder(_LIMITS, FEATURES).encode(value, subject)
+    payload = Encoder(_LIMITS, FEATURES, _named_by(factory)).encode(value, subject)
     return [payload.body, payload.data()] if isinstance(payload, Parcel) else [payload, b""]
 
 
-def unpack(parts: list[bytes], tensor_device: Any = None) -> Any:
-    return Decoder(_LIMITS, tensor_device).decode(Received(parts[0], memoryview(parts[1])))
+def unpack(parts: list[bytes], factory: object = None) -> Any:
+    return Decoder(_LIMITS, None, _named_by(factory)).decode(
+        Received(parts[0], memoryview(parts[1]))
+    )
 
 
 def frame(value: Any) -> bytes:

@@ -44,7 +44,7 @@ class Plan:
         return {
             "factory": factory,
             "code": code,
-            "arguments": control.pack(data, f"the arguments of {factory}"),
+            "arguments": control.pack(data, f"the arguments of {factory}", self.factory),
             "positional": len(self.args),
             "main": names.main_script(),
             "argv": list(sys.argv),

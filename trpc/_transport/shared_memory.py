@@ -2,7 +2,8 @@
 
 Fresh pages cost several times as much as the copy onto them, which is why segments are kept. A
 segment is free, leased while a payload is copied onto it, or lent to the peer. The peer returns it
-when the last array over it has gone. All of this state belongs to the link's loop.
+when the last array over it has gone, or, if the payload was small, once it has copied that out.
+All of this state belongs to the link's loop.
 """
 
 import ctypes
@@ -14,8 +15,10 @@ from collections.abc import Callable
 from enum import Enum
 from functools import partial
 from itertools import count
+from threading import get_ident
 
 from .._errors import ProtocolError
+from .._limits import LARGE
 from .._runtime import Nursery, Runtime, Task, run_on_loop
 from . import forks, linux
 
@@ -56,8 +59,10 @@ class _Segment:
 class Lease:
     """A segment to fill. Dropped unsent, it goes back to the pool."""
 
-    def __init__(self, pool: "Pool", segment: _Segment) -> None:
+    def __init__(self, pool: "Pool", segment: _Segment, size: int) -> None:
         self.pool = pool
+        # The peer copies a small payload out as it arrives.
+        self.is_brief = size <= LARGE
         self.segment: _Segment | None = segment
         self.view = segment.view
 
@@ -81,6 +86,8 @@ class Pool:
 
     def lease(self, size: int) -> Lease | None:
         """For any thread. A lock would do too, until a signal handler met it held."""
+        if size <= LARGE and get_ident() != self.runtime.thread:
+            return None  # for the loop to copy it once more costs less than to wait for the loop
         return run_on_loop(self.runtime, partial(self._lease, size))
 
     def _lease(self, size: int) -> Lease | None:
@@ -90,22 +97,24 @@ class Pool:
         for segment in free:
             if size <= segment.size <= 4 * size:
                 segment.state = _State.LEASED
-                return Lease(self, segment)
+                return Lease(self, segment, size)
+        if size <= LARGE and len(self._segments) >= MOST_SEGMENTS // 2:
+            return None  # the rest are kept for large payloads, which gain more
         # Rounded up by at most an eighth, so that similar sizes can share.
         step = 1 << size.bit_length() - 4
-        size = -(-size // step) * step
-        while size > self._budget.left or len(self._segments) >= MOST_SEGMENTS:
+        rounded = -(-size // step) * step
+        while rounded > self._budget.left or len(self._segments) >= MOST_SEGMENTS:
             if not free:
                 return None
             self._forget(free.pop())
         try:
-            segment = _Segment(next(self._numbers), size)
+            segment = _Segment(next(self._numbers), rounded)
         except OSError as error:
             logger.debug("no shared memory (%s); sending through the socket", error)
             return None
         self._segments[segment.number] = segment
-        self._budget.left -= size
-        return Lease(self, segment)
+        self._budget.left -= rounded
+        return Lease(self, segment, size)
 
     def lend(self, lease: Lease) -> tuple[int, int | None]:
         """The segment's number and, the first time, a descriptor to pass on and close."""
@@ -183,10 +192,15 @@ class Mappings:
         finally:
             os.close(fd)
 
-    def borrow(self, number: int) -> memoryview:
+    def view(self, number: int) -> memoryview:
+        """For a reader that keeps nothing of it, and returns it itself."""
         memory = self._segments.get(number)
         if memory is None:
             raise ProtocolError("a frame names a segment that was never offered")
+        return memoryview(memory)
+
+    def borrow(self, number: int) -> memoryview:
+        memory = self.view(number)
         # Every view, array and tensor that is made from this object keeps it alive.
         loan = (ctypes.c_char * len(memory)).from_buffer(memory)
         weakref.finalize(loan, self._return, number, forks.generation, os.getpid()).atexit = False

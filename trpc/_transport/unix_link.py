@@ -23,12 +23,16 @@ from .linux import open_pidfd
 from .shared_memory import Budget, Lease, Mappings, Pool
 
 _HEADER = struct.Struct(">II")  # kind; a frame's size, or a segment's number
-_FRAME, _OFFER, _ATTACH, _RETURN, _RETIRE, _FORGET = range(6)
+_FRAME, _OFFER, _ATTACH, _RETURN, _RETIRE, _FORGET, _ATTACH_BRIEFLY = range(7)
 
 # Small enough for malloc's heap, and for the others' turn to come soon.
 _READ_SIZE = 32 * KIB
 _SEND_BUFFER = 1024 * KIB
 _MOST_FDS = 4
+# A segment that was attached briefly goes back with the next frame, which saves waking the peer.
+# It goes by itself once it has waited this long, or this many are waiting.
+_RETURN_SECONDS = 1.0
+_MOST_HELD_RETURNS = 4
 _FD_SPACE = socket.CMSG_SPACE(_MOST_FDS * 4)
 _READ_FLAGS = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _SEND_FLAGS = int(getattr(socket, "MSG_NOSIGNAL", 0))
@@ -58,10 +62,14 @@ class UnixLink(Link):
         self._filled = 0
         self._fds: deque[int] = deque()
         self._attachment: memoryview | None = None
+        self._briefly_attached: list[int] = []
+        self._held_returns = b""
+        self._is_timing_returns = False
         self._end: OSError | None = None  # why we have ended the stream ourselves
 
     async def open(self, nursery: Nursery, wake_sender: Callable[[], None]) -> bool:
         self._wake_sender = wake_sender
+        self._nursery = nursery
         self._pool = Pool(nursery, self._budget, self._send_forget)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
         self._peer_pid = (peer_credentials(self._socket) or (0, 0))[0]
@@ -70,6 +78,8 @@ class UnixLink(Link):
         return True
 
     async def receive(self) -> list[Arrival]:
+        if self._briefly_attached and self._attachment is None:
+            self._hold_returns()  # the reader is done with the last frames
         arrivals: list[Arrival] = []
         if not self.is_closed:
             await self._readable.wait()
@@ -94,13 +104,14 @@ class UnixLink(Link):
         return isinstance(block, Lease) and block.pool is self._pool
 
     def send(self, frame: bytes, attachment: Block | None = None) -> None:
+        header, self._held_returns = self._held_returns, b""
         if attachment is not None and not self.is_closed:
             assert isinstance(attachment, Lease)
             number, fd = attachment.pool.lend(attachment)
             if fd is not None:
                 self._write(_HEADER.pack(_OFFER, number), fd)
-            self._write(_HEADER.pack(_ATTACH, number))
-        header = _HEADER.pack(_FRAME, len(frame))
+            header += _HEADER.pack(_ATTACH_BRIEFLY if attachment.is_brief else _ATTACH, number)
+        header += _HEADER.pack(_FRAME, len(frame))
         if len(frame) <= 2 * _READ_SIZE:
             self._write(header + frame)
         else:  # a second system call costs less than a copy onto fresh pages
@@ -135,6 +146,25 @@ class UnixLink(Link):
         self._end = reason
         with suppress(OSError):  # it has ended already
             self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _hold_returns(self) -> None:
+        while self._briefly_attached:
+            self._held_returns += _HEADER.pack(_RETURN, self._briefly_attached.pop())
+        if len(self._held_returns) >= _MOST_HELD_RETURNS * _HEADER.size:
+            self._send_held_returns()
+        elif not self._is_timing_returns and not self.is_closed:
+            self._is_timing_returns = True
+            self._nursery.start(self._send_returns_later, "returner of shared memory")
+
+    async def _send_returns_later(self, task: Task) -> None:
+        await self._runtime.waiter().wait(_RETURN_SECONDS)
+        self._is_timing_returns = False
+        self._send_held_returns()
+
+    def _send_held_returns(self) -> None:
+        if self._held_returns:
+            self._write(self._held_returns)
+            self._held_returns = b""
 
     def _send_forget(self, number: int) -> None:
         self._write(_HEADER.pack(_FORGET, number))
@@ -238,6 +268,11 @@ class UnixLink(Link):
     def _on_segment_record(self, kind: int, number: int) -> None:
         if kind == _ATTACH:
             self._attachment = self._mappings.borrow(number)
+        elif kind == _ATTACH_BRIEFLY:
+            if self._attachment is not None:
+                raise ProtocolError("two segments are attached to one frame")
+            self._attachment = self._mappings.view(number)
+            self._briefly_attached.append(number)
         elif kind in (_RETURN, _RETIRE):
             assert self._pool is not None
             self._pool.take_back(number, reusable=kind == _RETURN)

@@ -55,7 +55,10 @@ def gpu(monkeypatch):
         source, pinned = tensor.clone(), torch.zeros_like(tensor)
         return tensors.BorrowedTensor(pinned, lambda: (gpu.wait(), pinned.copy_(source)))
 
-    monkeypatch.setattr(tensors, "_copy_if_small", lambda tensor: None)
+    def copy_if_small(tensor, copy=tensors._copy_if_small):
+        return None if tensor.dtype is torch.float64 else copy(tensor)
+
+    monkeypatch.setattr(tensors, "_copy_if_small", copy_if_small)
     monkeypatch.setattr(tensors, "_borrow", start_download)
     monkeypatch.setattr(tensors, "_bytes_on", lambda _, data: gpu.wait() or bytes_on(None, data))
     yield gpu
@@ -127,8 +130,9 @@ with_and_without_middleware = pytest.mark.parametrize("middleware", [[], [passin
 @pytest.mark.parametrize("copy", ["from the GPU", "to the GPU"])
 async def test_the_loop_goes_on_during_a_copy(backend, gpu, way, copy, middleware):
     dtype, device = (torch.float64, None) if copy == "from the GPU" else (torch.float32, "cuda:0")
-    options = {"tensor_device": device, "middleware": middleware}
-    async with client_of(Service(dtype), server=options, **options) as client:
+    on_server, on_client = {"middleware": middleware}, {"middleware": middleware}
+    (on_server if way in TO_THE_SERVER else on_client)["tensor_device"] = device
+    async with client_of(Service(dtype), server=on_server, **on_client) as client:
         await client.note()
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(gpu.finish_once_awaited)

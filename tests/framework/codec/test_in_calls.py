@@ -88,6 +88,25 @@ def test_spawn_admits_the_classes_of_what_its_factory_gives(factory, service):
         assert embedder.embed(REQUEST).remote_future().result() == [EMBEDDING]
 
 
+class Configured:
+    def __init__(self, defaults: "Request"):
+        self._defaults = defaults
+
+    def first_text(self):
+        return self._defaults.texts[0]
+
+
+def test_a_factorys_parameters_admit_the_classes_of_its_arguments():
+    with trpc.spawn(Configured, args=[REQUEST]) as configured:
+        assert configured.first_text().remote() == "a"
+
+
+async def test_pools_and_groups_admit_their_services_classes():
+    async with trpc.pool(Embedder, 1) as embedders, trpc.group(Embedder, 1) as ranks:
+        await check_embedder(embedders)
+        assert await ranks.embed(REQUEST) == [[EMBEDDING]]
+
+
 async def test_classes_are_admitted_on_one_blocks_connections_and_only_for_parameters(make_address):
     async with (
         trpc.serve(Embedder(), make_address("inproc")) as server,

@@ -186,4 +186,4 @@ def test_a_model_output_keeps_its_items_and_each_is_sent_once():
     assert list(arrived.keys()) == ["logits", "attentions", "added"]
     assert arrived[0] is arrived["logits"] is arrived.logits
     assert (arrived.logits.tolist(), arrived.loss, arrived[2]) == (output[0].tolist(), None, 1)
-    assert encode(output).data_size < 2 * output.logits.nbytes
+    assert len(encode(output)) < 2 * output.logits.nbytes

@@ -172,7 +172,7 @@ def test_a_type_that_the_peer_cannot_read_is_refused_before_or_after_the_handsha
         encode({"k": value}, features=())
     for early in (Encoder(Limits(), provisional=True), Encoder(Limits(), FEATURES)):
         arguments = early.encode_arguments("method", [value], {})
-        assert Encoder(Limits(), FEATURES).adapt(arguments, "method") is arguments
+        assert Encoder(Limits(), FEATURES).adapt(arguments, "method") == arguments.body
         with pytest.raises(trpc.RPCEncodeError, match=r"at args\[0\]; the peer is older"):
             Encoder(Limits()).adapt(arguments, "method")
 

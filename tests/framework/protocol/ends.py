@@ -3,7 +3,7 @@
 from collections import deque
 
 from trpc._codec import Parcel
-from trpc._limits import LARGE, Limits
+from trpc._limits import Limits
 from trpc._protocol import ClientSession, ServerSession, events
 from trpc._protocol.messages import FEATURES, pack_frame
 
@@ -33,7 +33,7 @@ class Carrier:
         self._attaches = attaches
 
     def share(self, size):
-        return _Block(size) if self._attaches and size > LARGE else None
+        return _Block(size) if self._attaches else None
 
     def carries(self, block):
         return True

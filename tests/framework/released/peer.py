@@ -25,6 +25,7 @@ class Record:
 
 # The present version has a packed form for each, which the released one cannot read.
 LISTS = [
+    [np.float32(1)],
     *([1000] * 100, [0.5] * 100, ["text"] * 100, [(1, "a")] * 100, [Record(1000)] * 100),
     *([{"a": 1000}] * 100, [{"a": 1000}, {"b": 1000}] * 50),
 ]
@@ -119,7 +120,7 @@ async def check_values(client):
         assert [await anext(doubled) for _ in LISTS] == [2 * each for each in LISTS]
     value = {"a": [1, 2.5, None], "b": (b"x", {3})}
     assert await client.echo(value) == await client.echo_in_thread(value=value) == value
-    for size in (8, 600_000, 2 << 20, 17 << 20):
+    for size in (8, 40_000, 600_000, 2 << 20, 17 << 20):
         array = np.arange(size // 4, dtype=np.int32)
         assert np.array_equal(await client.echo(array), array)
     metadata, time_left = await client.context().remote_async(100, metadata={"user": "a"})

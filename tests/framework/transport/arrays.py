@@ -46,6 +46,9 @@ class Arrays(Subject):
         for value in values:
             yield filled(value)
 
+    def echo_in_thread(self, array):
+        return array
+
     async def locate(self, array):
         return segment_of(array)
 

@@ -10,6 +10,7 @@ import anyio
 import pytest
 
 import trpc
+from trpc._protocol.messages import CALL
 from trpc._transport import linux, shared_memory
 
 from ..faults.raw_peer import RawPeer
@@ -51,6 +52,54 @@ async def test_large_arrays_use_the_same_few_segments_again_and_again(
         assert len(back) <= 2
         assert segment_of(await client.make(1, MIB // 4)) is None
     assert not segments()
+
+
+@pytest.mark.parametrize("size", [32 << 10, 600_000, MIB - 100])
+async def test_a_smaller_array_goes_through_a_segment_and_holds_none(
+    address, segments, size, backend
+):
+    async with trpc.serve(Arrays(), address), trpc.connect(address) as client:
+        held = [await client.echo(filled(value, size)) for value in range(40)]
+        held += [await client.echo_in_thread(filled(40, size))]
+        held += await client.echo([filled(41, size // 2), filled(42, size // 2)])
+        assert 0 < len(segments()) <= 4
+        assert all(holds_only(array, value) for value, array in enumerate(held))
+        assert [array for array in held if segment_of(array) or not array.flags.writeable] == []
+
+
+async def test_more_smaller_arrays_at_once_than_there_are_segments_all_arrive(address, segments):
+    async def check(value):
+        assert holds_only(await client.echo(filled(value, 100_000)), value)
+
+    async with trpc.serve(Arrays(), address), trpc.connect(address) as client:
+        await client.echo("connected")
+        async with anyio.create_task_group() as tasks:
+            for value in range(100):
+                tasks.start_soon(check, value)
+        assert segment_of(await client.make(1)) is not None
+
+
+async def test_a_smaller_array_that_waits_behind_a_large_one_keeps_its_content(address):
+    async def items():
+        for value in range(12):
+            yield filled(value, 100_000 if value % 3 else 2 * MIB)
+
+    async with trpc.serve({"items": items}, address), trpc.connect(address) as client:
+        arrived = [array async for array in client.items()]
+    assert [value for value, array in enumerate(arrived) if holds_only(array, value)] == [
+        *range(12)
+    ]
+
+
+async def test_a_connection_that_falls_silent_gives_the_segments_of_small_arrays_back(
+    address, segments, autojump_clock
+):
+    autojump_clock.autojump_threshold = 0.05
+    async with trpc.serve(Arrays(), address), trpc.connect(address) as client:
+        await client.echo(filled(1, 100_000))
+        assert segments()
+        await anyio.sleep(60)
+        assert not segments()
 
 
 async def test_no_client_is_lent_a_segment_that_another_has_seen(address):
@@ -267,12 +316,14 @@ def _segment(seals):
     return fd
 
 
-_OFFER, _ATTACH, _RETURN = 1, 2, 3
+_OFFER, _ATTACH, _RETURN, _ATTACH_BRIEFLY = 1, 2, 3, 6
 _MISDEEDS = {
     "a segment that could shrink": lambda peer: peer.send_record(_OFFER, 0, _segment(0)),
     "a file for a segment": lambda peer: peer.send_record(_OFFER, 0, os.open(__file__, 0)),
     "an offer without a descriptor": lambda peer: peer.send_record(_OFFER, 0),
     "a segment that was never offered": lambda peer: peer.send_record(_ATTACH, 7),
+    "the same, briefly": lambda peer: peer.send_record(_ATTACH_BRIEFLY, 7),
+    "data in no segment": lambda peer: peer.send([CALL, 0, b"", -9, "echo", 0, None, 0]),
     "a segment that was never lent": lambda peer: peer.send_record(_RETURN, 7),
     "segments without end": lambda peer: [
         peer.send_record(_OFFER, number, _segment(fcntl.F_SEAL_SHRINK)) for number in range(129)

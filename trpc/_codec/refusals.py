@@ -1,0 +1,52 @@
+"""Why a value cannot be sent, and what to do about it."""
+
+from collections.abc import Generator
+from typing import Any
+
+from .._limits import MAX_CBOR_SIZE, Limits
+from . import registry
+from .tags import Unsendable, type_name
+
+
+def cure_for(value: Any) -> str:
+    if hasattr(value, "__await__"):
+        return "await it, and send its result"
+    if isinstance(value, Generator) or hasattr(value, "__aiter__"):
+        return "make a list of it; a method streams by using `yield` itself"
+    for base in type(value).__mro__[1:]:
+        if base in registry.by_type:
+            return (
+                f"trpc.register it too, or register its base {type_name(base)} with "
+                "subclasses=True, encode= and decode="
+            )
+    if callable(value):
+        return "send data instead: code never crosses the wire"
+    if isinstance(value, memoryview):
+        return "send bytes() of it"
+    if registry.needs_no_coder(type(value)):
+        return (
+            "name it in an endpoint's annotations and give `connect` the service's class, "
+            "or admit it with trpc.register on both sides"
+        )
+    for base in (int, float, str, bytes, list, tuple, dict, set):
+        if isinstance(value, base):
+            return f"convert it with {base.__name__}(), or admit it with trpc.register"
+    return "admit it with trpc.register on both sides"
+
+
+def too_deep(limits: Limits) -> Unsendable:
+    problem = f"a value past the nesting limit (max_nesting={limits.max_nesting})"
+    return Unsendable(problem, "flatten it, and check that it does not contain itself")
+
+
+def too_large(cbor_size: int, data_size: int, limits: Limits) -> Unsendable:
+    if (size := cbor_size + data_size) > limits.max_message_size:
+        problem = f"{size} bytes or more, past max_message_size={limits.max_message_size}"
+        return Unsendable(problem, "stream it in parts, or raise the limit", located=False)
+    problem = f"more than the {MAX_CBOR_SIZE >> 20} MiB of max_message_size that may be CBOR"
+    return Unsendable(problem, "stream it in parts, or use arrays or bytes", located=False)
+
+
+def check_size(cbor_size: int, data_size: int, limits: Limits) -> None:
+    if cbor_size > MAX_CBOR_SIZE or cbor_size + data_size > limits.max_message_size:
+        raise too_large(cbor_size, data_size, limits)
