@@ -1,6 +1,7 @@
 """Finding out what is slow: the stacks of running calls, and timeouts that name the queue."""
 
 import anyio
+import pytest
 
 import trpc
 from trpc.testing import joined
@@ -60,6 +61,23 @@ async def test_describe_shows_where_each_call_is_in_its_task_or_its_thread(backe
     assert blocks.splitlines()[0].endswith("in blocks")
     assert "in batch" in batch
     assert "in delays" in delayed
+
+
+@pytest.mark.parametrize("kind", ["client", "pool"])
+async def test_a_timeout_says_that_a_call_never_left_the_queue_only_if_so(kind, backend):
+    async with trpc.serve(service := Slow(), "inproc://queue", num_workers=1) as server:
+        block = trpc.pool([server.address]) if kind == "pool" else trpc.connect(server.address)
+        async with block as client, anyio.create_task_group() as tasks:
+            tasks.start_soon(client.blocks("first").remote_async)
+            await service._journal.wait("began")
+            error = await error_of(client.blocks().remote_async(timeout=0.2), trpc.RPCTimeout)
+            assert "never left the server's queue" in str(error)
+            (late := Outcomes(tasks)).start(client.blocks().remote_async(timeout=0.5))
+            while not server.statistics().calls_queued:
+                await anyio.lowlevel.checkpoint()
+            service._journal.note("first")
+        service._journal.note("released")
+    assert str(late[0]) == "the call of 'blocks' timed out after 0.5 s"
 
 
 async def test_a_timeout_of_a_call_that_ran_at_once_says_nothing_of_a_queue():

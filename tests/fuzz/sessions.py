@@ -78,7 +78,7 @@ class _End:
     def _ignore(self, *_):
         return None
 
-    on_ready = on_cancel = on_credit = on_room = share = carries = _ignore
+    on_ready = on_cancel = on_credit = on_room = on_queued = share = carries = _ignore
 
 
 class ServerEnd(_End):

@@ -143,6 +143,8 @@ class ClientEnd(Connection[ClientSession]):
             case events.Ready():
                 self.on_ready()
                 self._channel.on_ready(self)
+            case events.Queued() if event.id in self._calls:
+                self._calls[event.id].note_queued(event.is_queued)
             case events.Drain():
                 self._channel.on_drain(event.failure)
             case events.Goodbye(failure=failure):

@@ -7,7 +7,19 @@ from .._errors import ProtocolError
 from .._limits import LARGE, Limits
 from . import events
 from .events import Event
-from .messages import CALL, CANCEL, DRAIN, END, ERROR, FEATURES, HELLO, RESULT, Failure, Mode
+from .messages import (
+    CALL,
+    CANCEL,
+    DRAIN,
+    END,
+    ERROR,
+    FEATURES,
+    HELLO,
+    QUEUED,
+    RESULT,
+    Failure,
+    Mode,
+)
 from .outbox import Carrier
 from .session import Readers, Session, Window
 from .states import CALL_STATES, CANCELLED, ENDED
@@ -109,6 +121,9 @@ class ClientSession(Session):
         self.stop_sending(id)
         return events.Cancel(id)
 
+    def _on_queued(self, id: int, is_queued: bool) -> Event | None:
+        return events.Queued(id, is_queued) if self.calls.get(id) == Mode.UNARY else None
+
     def _on_drain(self, *failure: Any) -> Event:
         return events.Drain(Failure(*failure))
 
@@ -117,5 +132,6 @@ class ClientSession(Session):
         END: _on_end,
         ERROR: _on_error,
         CANCEL: _on_cancel,
+        QUEUED: _on_queued,
         DRAIN: _on_drain,
     }

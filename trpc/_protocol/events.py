@@ -66,6 +66,14 @@ class Room:
 
 
 @dataclass(slots=True)
+class Queued:
+    """The call has begun to wait for one of the server's threads, or has got one."""
+
+    id: int
+    is_queued: bool
+
+
+@dataclass(slots=True)
 class Drain:
     """The server refuses new calls with this failure, and finishes those that it has."""
 
@@ -77,4 +85,6 @@ class Goodbye:
     failure: Failure
 
 
-Event = Ready | Call | Result | Items | End | Error | Cancel | Credit | Room | Drain | Goodbye
+Event = (
+    Ready | Call | Result | Items | End | Error | Cancel | Credit | Room | Queued | Drain | Goodbye
+)

@@ -29,6 +29,7 @@ CHUNK = 12
 ABANDON = 13
 ITEMS = 14
 DRAIN = 15
+QUEUED = 16
 
 _PAYLOAD = (bytes | None, int)  # the body, or None after a BULK; the size of the data
 _FAILURE = (str, str, str | None, bytes | None)
@@ -50,6 +51,7 @@ FIELDS: dict[int, tuple[Any, ...]] = {
     ABANDON: (),
     ITEMS: (int, list),  # id, the bodies of a run of items that have no data
     DRAIN: _FAILURE,
+    QUEUED: (int, bool),  # id, whether it now waits for a thread
 }
 # One more field, which a message may have after those.
 _OPTIONAL_FIELD = {HELLO: list, WELCOME: list, CALL: int}  # features; a stream's window
@@ -76,12 +78,18 @@ class Feature:
     """What a peer may be sent only if it named it in the handshake."""
 
     DRAIN: Final = "drain"
+    QUEUE: Final = "queue"
     WINDOW: Final = "window"
     SHARED_DATA: Final = "shared-data"
 
 
 def offered_features(tensor_device: object = None) -> frozenset[str]:
-    return features_for(tensor_device) | {Feature.DRAIN, Feature.WINDOW, Feature.SHARED_DATA}
+    return features_for(tensor_device) | {
+        Feature.DRAIN,
+        Feature.QUEUE,
+        Feature.WINDOW,
+        Feature.SHARED_DATA,
+    }
 
 
 FEATURES = offered_features()

@@ -14,6 +14,7 @@ from .messages import (
     END,
     ERROR,
     FEATURES,
+    QUEUED,
     RESULT,
     VERSION,
     WELCOME,
@@ -44,6 +45,10 @@ class ServerSession(Session):
         if self.is_ready and Feature.DRAIN in self.features and not self.said_goodbye:
             self.features -= {Feature.DRAIN}
             self.outbox.put([DRAIN, *failure])
+
+    def report_queued(self, id: int, is_queued: bool) -> None:
+        if Feature.QUEUE in self.features and self.calls.get(id) == Mode.UNARY:
+            self.outbox.put([QUEUED, id, is_queued])
 
     def release_call(self, size: int) -> bool:
         self._held_bytes[size > LARGE] -= size

@@ -21,6 +21,7 @@ from .messages import (
     HELLO,
     ITEM,
     ITEMS,
+    QUEUED,
     RESULT,
     WELCOME,
     Mode,
@@ -31,7 +32,7 @@ ConnectionState = Literal[
 ]
 _FROM_EITHER = (ITEM, ITEMS, END, CANCEL, CREDIT, ACK, BULK, CHUNK, ABANDON)
 _FROM_CLIENT = (*_FROM_EITHER, CALL)
-_FROM_SERVER = (*_FROM_EITHER, RESULT, ERROR)
+_FROM_SERVER = (*_FROM_EITHER, RESULT, ERROR, QUEUED)
 
 # By the message that arrives.
 CONNECTION: dict[ConnectionState, dict[int, ConnectionState]] = {

@@ -310,7 +310,10 @@ class ServerCall:
         return None
 
     def _report_queued(self, is_queued: bool) -> None:
+        """Now, since the caller's own timer will end the call before our answer could say so."""
         self._is_queued = is_queued
+        self._connection.session.report_queued(self.id, is_queued)
+        self._connection.flush()
 
     def _answer_plainly(self, args: list[Any], kwargs: dict[str, Any]) -> Outcome:
         outcome = self._encode(self._call_plainly(args, kwargs))
