@@ -7,8 +7,8 @@ the engine's thread waits for its next token. Our sampler chooses that token, as
 
 import math
 import os
+import threading
 from collections.abc import Callable, Iterator, Set
-from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any
 
@@ -85,7 +85,6 @@ class TransformersEngine(BuiltinEngine, GeneratorEngine):
         ends = as_token_ids(self._model.generation_config.eos_token_id)
         self._tokenizer = Tokenizer(self.tokenizer, self._vocab_size, self._context_length, ends)
         _neutralise(self._model.generation_config)
-        self._threads = ThreadPoolExecutor(max_batch, thread_name_prefix="gpu_worker generate")
 
     def info(self) -> dict[str, Any]:
         return {
@@ -97,26 +96,36 @@ class TransformersEngine(BuiltinEngine, GeneratorEngine):
 
     def run(self, request: GenerationRequest) -> Iterator[int]:
         # The two threads take turns, so neither queue ever holds more than one item.
-        tokens: SimpleQueue[int | None] = SimpleQueue()
+        results: SimpleQueue[int | BaseException | None] = SimpleQueue()
         go_on: SimpleQueue[bool] = SimpleQueue()
 
         def hand_over(token_id: int) -> bool:
-            tokens.put(token_id)
+            results.put(token_id)
             return go_on.get()
 
-        generating = self._threads.submit(self._generate, request, hand_over)
-        generating.add_done_callback(lambda _: tokens.put(None))
+        def generate() -> None:
+            try:
+                self._generate(request, hand_over)
+            except BaseException as error:
+                results.put(error)
+            else:
+                results.put(None)
+
+        # A daemon, like the engine's thread: a stuck step must not keep the process from exiting.
+        thread = threading.Thread(target=generate, name="gpu_worker generate", daemon=True)
+        thread.start()
         try:
-            while (token_id := tokens.get()) is not None:
-                yield token_id
+            while isinstance(result := results.get(), int):
+                yield result
                 go_on.put(True)
         finally:
             go_on.put(False)
-            generating.result()
+            thread.join()
+        if result is not None:
+            raise result
 
     def close(self) -> None:
         super().close()
-        self._threads.shutdown()
         self._model = None
 
     def _room_for_output(self, request: GenerationRequest) -> int:

@@ -23,6 +23,7 @@ class WeightLayout:
         first: dict[int, str] = {}
         self._own_names = {name: first.setdefault(id(t), name) for name, t in state.items()}
         self.tensors = list(first.values())
+        self.tied = {own for name, own in self._own_names.items() if name != own}
 
     def checked(self, weights: Weights) -> dict[str, Tensor]:
         """Each tensor once, in host memory, under its own name. Loading these cannot fail."""

@@ -214,6 +214,7 @@ async def test_beside_a_torch_worker_prefixes_are_found_and_streams_outlive_a_ki
 
 async def test_two_ranks_give_the_logprobs_of_one_before_and_after_updates(tmp_path):
     shape = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+    shape["tie_word_embeddings"] = True
     folder = build_model(tmp_path, "qwen2", **shape, intermediate_size=128, initializer_range=0.1)
     trained, prompt = load_model(folder), random_prompt(0, 140, vocabulary=300)
     async with gpu_worker.launch(folder, ranks=2, **VLLM) as llm:

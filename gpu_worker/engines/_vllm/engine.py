@@ -17,7 +17,7 @@ from .._device import gpu_memory_in_use
 from .._pretrained import as_token_ids
 from .cache_events import CacheEvents
 from .requests import VllmRequest
-from .weights import WeightUpdates
+from .weights import WeightUpdates, repack_tied_head
 
 # The torch engine's default, so that the two can stand behind one router.
 _REPORTED_BLOCK_SIZE = 16
@@ -187,8 +187,11 @@ class VllmEngine(BuiltinEngine):
         """Load what `prepare_weights` returned, on every rank. No request may be running."""
         while self.has_work():
             self.step()
-        named = self._weight_updates().completed(weights)
+        updates = self._weight_updates()
+        named = updates.completed(weights)
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": named})
+        if not updates.layout.tied.isdisjoint(weights):
+            self._llm.apply_model(repack_tied_head)
 
     def reset_prefix_cache(self) -> None:
         """vLLM pauses the running requests for this. They then compute their blocks again."""

@@ -62,3 +62,16 @@ class WeightUpdates:
     def _missing(self, weights: Weights) -> list[str]:
         touched = [names for names in self._shared_layers if not weights.keys().isdisjoint(names)]
         return [name for names in touched for name in names if name not in weights]
+
+
+def repack_tied_head(model: Any) -> None:
+    """On each rank, after a reload.
+
+    A tied output layer is never loaded itself. So on the CPU, where each layer computes with a
+    packed copy of its weight, it would silently keep the old one.
+    """
+    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+    for layer in model.modules():
+        if isinstance(layer, ParallelLMHead):
+            layer.quant_method.process_weights_after_loading(layer)

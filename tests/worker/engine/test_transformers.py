@@ -10,7 +10,7 @@ from gpu_worker.engines import TransformersEngine
 
 from ..clients import connected, deltas_of
 from ..tiny_models import build_model, reference_tokens
-from .driving import mixed_prompts, request, run_alone, run_batch, text_of, tokens_of
+from .driving import mixed_prompts, request, run, run_alone, run_batch, text_of, tokens_of
 
 pytestmark = pytest.mark.worker
 
@@ -46,6 +46,14 @@ def test_a_seed_and_penalties_give_the_tokens_of_the_torch_engine(tiny, make_eng
     theirs = run_alone(make_engine(context_length=12), [5, 6], **options)
     assert run_alone(engine, [5, 6], **options) == theirs
     engine.close()
+
+
+def test_an_error_in_generate_fails_that_request_alone(tiny):
+    engine = TransformersEngine(tiny("llama"), device="cpu")
+    engine._model.get_input_embeddings().weight[2] = torch.nan
+    results = run(engine, request("bad", [2]), request("good", [5]))
+    assert [type(each) for each in results["bad"]] == [FloatingPointError]
+    assert tokens_of(results["good"]) == reference_tokens(tiny("llama"), [5], 8, ignore_eos=True)
 
 
 async def test_flan_t5_streams_and_resumes():
