@@ -12,7 +12,7 @@ The sender also copies large payloads, a little in each turn, and takes over fro
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
@@ -84,8 +84,8 @@ class Connection(ABC, Generic[S]):
         async with self.runtime.open_nursery() as self.nursery:
             try:
                 if await self.link.open(self.nursery, self.flush_soon):
-                    self.nursery.start(self._read, "reader")
-                    self.nursery.start(self._send, "sender")
+                    self.nursery.start(partial(self._close_after, self._read), "reader")
+                    self.nursery.start(partial(self._close_after, self._send), "sender")
                     self.flush()
                 else:
                     self.close()
@@ -185,7 +185,16 @@ class Connection(ABC, Generic[S]):
         self.session.grant(id, items, size)
         self.flush()
 
-    async def _read(self, task: Task) -> None:
+    async def _close_after(self, work: Callable[[], Awaitable[None]], task: Task) -> None:
+        """A program may cancel all of asyncio's tasks, and a connection needs both of these."""
+        try:
+            await work()
+        except Exception as error:
+            self.runtime.on_crash(error)  # while the peer can still be told
+        finally:
+            self.close(ConnectionAbortedError("one of its tasks was cancelled"))
+
+    async def _read(self) -> None:
         while not self.is_closed:
             try:
                 arrivals = await self.link.receive()
@@ -212,7 +221,7 @@ class Connection(ABC, Generic[S]):
             return None
         return event
 
-    async def _send(self, task: Task) -> None:
+    async def _send(self) -> None:
         outbox = self.session.outbox
         while not self.is_closed:
             if self._is_flush_due:

@@ -51,14 +51,17 @@ def describe(
 ) -> Failure:
     if error is None:
         return Failure(code, _fit(message))
-    trace = "".join(traceback.format_exception(error))
+    try:
+        trace = "".join(traceback.format_exception(error))
+    except Exception:  # the error's own attributes can raise, or be of any type
+        trace = "".join([*traceback.format_tb(error.__traceback__), summarize(error)])
     return Failure(code, _fit(message), _fit(trace), _encode_cause(error, features))
 
 
 def _encode_cause(error: BaseException, features: Collection[str]) -> bytes:
     try:
         whole = Encoder(_CAUSE_LIMITS, features).encode(error, "an exception", lenient=True)
-    except RPCEncodeError:
+    except Exception:  # its own attributes can raise too
         whole = None
     if isinstance(whole, bytes):
         return whole

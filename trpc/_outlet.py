@@ -53,6 +53,7 @@ class Outlet:
             return await self._send_items(iterator, runtime, transform)
         finally:
             if self.is_item_being_read:  # the generator's cleanup may change what it last yielded
+                self.close()
                 self._connection.session.stop_sending(self._id)
                 self._connection.on_room()
             if isinstance(iterator, AsyncGenerator):

@@ -23,6 +23,11 @@ class RegisteredFussy(Fussy):
     pass
 
 
+class Bag(Exception):
+    def __getattr__(self, name):
+        return {}[name]
+
+
 class Unprintable(Exception):
     def __str__(self):
         raise RuntimeError
@@ -138,12 +143,30 @@ async def test_an_awkward_built_in_error_keeps_its_type(backend, error, method):
     assert type(arrived.cause) is type(error)
 
 
-@pytest.mark.parametrize("error", [Unprintable(), asyncio.CancelledError(), StopIteration()])
+@pytest.mark.parametrize(
+    "error",
+    [
+        Unprintable(),
+        asyncio.CancelledError(),
+        StopIteration(),
+        SyntaxError("m", ("f", 1, "2", "text")),
+    ],
+)
 @pytest.mark.parametrize("method", ["task", "thread"])
 async def test_a_strange_error_is_named_and_fails_its_call_alone(backend, error, method):
     arrived = await error_from(error, method)
     assert type(arrived) is trpc.RPCRemoteError
     assert type(error).__name__ in str(arrived)
+
+
+async def test_an_error_whose_attributes_raise_fails_its_call_alone(backend):
+    async def task():
+        raise Bag("full")
+
+    async with client_of(offering(task)) as client:
+        with pytest.raises(trpc.RPCRemoteError, match="Bag: full"):
+            await client.task()
+        assert await client.echo(1) == 1
 
 
 async def test_a_handler_that_returns_a_lambda_fails_its_call_alone(backend, address):

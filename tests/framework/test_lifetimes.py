@@ -85,3 +85,16 @@ def test_a_dropped_future_frees_its_result(journal):
     with blocking_client_of(offering()) as client:
         watched(journal, client.echo(np.ones(8)).remote_future().result())
         journal.block("freed")
+
+
+def test_neither_an_open_stream_nor_a_failed_future_keeps_its_arguments(journal):
+    async def stream(array):
+        yield 1
+        await anyio.sleep_forever()
+
+    with blocking_client_of(offering(stream)) as client:
+        with client.stream(watched(journal, np.ones(8))).remote_streaming() as items:
+            next(items)
+            journal.block("freed")
+        assert client.nothing(watched(journal, np.ones(8))).remote_future().exception()
+        journal.block("freed", 2)

@@ -400,3 +400,22 @@ def test_unsent_futures_are_bounded_with_middleware_as_without(middleware):
         probe.journal.note("go")
         flooder.join()
         assert [future.result() for future in futures[1:]] == [bytes(1000)] * 200
+
+
+async def test_a_shutdown_cancels_middleware_whose_thread_has_ended(backend):
+    journal, outcomes = Journal(), []
+
+    async def lingering(request, proceed):
+        await proceed()
+        journal.note("returned")
+        await anyio.sleep_forever()
+
+    options = {"middleware": [lingering], "thread_timeout": 3600}
+    async with (
+        served(Probe(), server=options) as (server, client),
+        anyio.create_task_group() as tasks,
+    ):
+        tasks.start_soon(record, outcomes, client.echo_in_thread())
+        await journal.wait("returned")
+        await server.shutdown()
+    assert type(outcomes[0]) is trpc.RPCCancelled

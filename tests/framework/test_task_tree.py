@@ -277,7 +277,8 @@ async def test_a_handler_that_raises_generator_exit_fails_alone(backend, method)
 @pytest.mark.parametrize("backend", ["asyncio", "uvloop"])
 async def test_asyncio_makes_a_task_of_a_call(backend):
     async with client_of(probe := Probe()) as client:
-        assert await asyncio.create_task(client.echo(1)) == 1
+        call = client.echo(1)
+        assert [await asyncio.create_task(call), await asyncio.create_task(call)] == [1, 1]
         async with asyncio.TaskGroup() as group:
             hanging = group.create_task(client.hang())
             await probe.journal.wait("began")
@@ -344,6 +345,35 @@ async def test_cancel_again_after_ends_a_handler_that_swallows_cancellations(bac
         if cause != "the shutdown":
             await journal.wait("ended")
     assert journal.entries == ["began", *["swallowed"] * 3, "ended"]
+
+
+@pytest.mark.parametrize("backend", ["asyncio"])
+async def test_a_thread_that_is_cancelled_again_and_again_still_gives_its_slot_back(backend):
+    options = {"cancel_again_after": 0, "max_in_flight": 2}
+    async with client_of(probe := Probe(), server=options) as client:
+        call = asyncio.create_task(client.hold_thread())
+        await probe.journal.wait("began")
+        call.cancel()
+        await settle(client)
+        probe.journal.note("release")
+        while trpc.connection(client).statistics().calls_in_flight:
+            await client.echo()
+    assert ("cancelled", True) in probe.journal.entries
+
+
+@pytest.mark.parametrize("backend", ["asyncio"])
+@pytest.mark.parametrize("name", ["trpc reader", "trpc sender"])
+async def test_a_connection_whose_task_is_cancelled_from_outside_is_replaced(backend, name):
+    async with client_of(probe := Probe()) as client:
+        call = asyncio.create_task(client.hang())
+        await probe.journal.wait("began")
+        for task in asyncio.all_tasks():
+            if task.get_name() == name:
+                task.cancel()
+        with pytest.raises(trpc.RPCConnectionLost):
+            await call
+        await trpc.connection(client).wait_ready()
+        assert await client.echo(1) == 1
 
 
 async def test_a_task_that_outlives_its_handler_does_not_inherit_its_deadline(backend):

@@ -190,7 +190,11 @@ class _CallCheck:
         self.expect(run.stopped <= known + _ROUNDING, "cancelled", f"it ran on past {known}")
         if run.how == "cancelled":
             arose = min(at for at, _ in reasons)
-            own_fault = self._has_bad_item()
+            # A Ctrl-C in its own task ends the server only once its cleanup has run.
+            cleaned = _after(run.stopped, self.call.cleanup)
+            own_fault = self._has_bad_item() or (
+                life.ending == "crash" and cleaned >= life.stopping
+            )
             self.expect(run.stopped >= arose - _ROUNDING or own_fault, "spared", "needless cancel")
 
     def _has_bad_item(self):

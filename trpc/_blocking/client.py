@@ -86,21 +86,21 @@ class BlockingCaller(Caller):
     def _on_done(self, future: Future[Any], delegate: Delegate) -> None:
         self._on_sent(future)
         if self.runtime.runs_in_this_thread():  # the future's callbacks may make blocking calls
-            self._finishers.submit(partial(_complete, future, delegate))
-        else:  # the client has closed
-            _complete(future, delegate)
+            with suppress(RuntimeError):  # with no thread to be had, they run here after all
+                return self._finishers.submit(partial(_complete, future, delegate))
+        _complete(future, delegate)
 
 
 def _complete(future: Future[Any], delegate: Delegate) -> None:
     try:
-        complete = partial(future.set_result, delegate.result())
-    except Exception as error:
-        complete = partial(future.set_exception, error)
-    try:
-        complete()
+        if delegate.error is None:
+            future.set_result(delegate.value)
+        else:
+            future.set_exception(delegate.error)
     except InvalidStateError:  # it was cancelled; concurrent.futures.wait must hear of that
         with suppress(RuntimeError):
             future.set_running_or_notify_cancel()
+    delegate.value = delegate.error = None  # the future refers to it, through its callback
 
 
 def _cancel_if_cancelled(runtime: Runtime, delegate: Delegate, future: Future[Any]) -> None:
@@ -192,7 +192,8 @@ class RPCClient(Proxy):
         try:
             self._portal.close(hurry=hurry)
         finally:
-            self._finishers.join(channel.settings.close_timeout)
+            if not channel.runtime.runs_in_this_thread():
+                self._finishers.join(channel.settings.close_timeout)
 
     def shutdown_server(self) -> None:
         """Ask the server to shut down."""

@@ -100,7 +100,7 @@ class ClientCall:
     ) -> None:
         if not self.take("end"):
             return
-        self.payload = None
+        self.payload = self.on_sent = None
         if self.parent is not None:
             self.parent.nested_calls.discard(self)
         if self.inlet is not None:

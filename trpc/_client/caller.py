@@ -153,6 +153,10 @@ class Caller:
             if scope_left > 0 and (timeout is None or timeout > 0):
                 if call.payload is None:
                     self._encode(call)
+                if runtime.notice_cancellation and (
+                    call.mode == Mode.ONE_WAY or channel.make_error
+                ):
+                    await runtime.notice_cancellation()  # it will not wait, where Ctrl-C would come
                 waiter = call.waiter = runtime.waiter()
                 channel.submit(call)
                 await waiter.wait(timeout)

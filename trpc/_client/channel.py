@@ -197,7 +197,8 @@ class Channel(Destination):
     def linger(self, thread: int | None) -> float:
         """How long to wait for a stopped upload on a thread's loop, which `close` may block."""
         is_blocked = thread is not None and thread == self.closing_thread
-        return 0 if is_blocked else self.settings.close_timeout
+        # After a loss, the wait would only hold up the next dial.
+        return 0 if is_blocked or self.state == "lost" else self.settings.close_timeout
 
     def no_server_came(self) -> RPCError:
         detail = f" ({self._dial_error})" if self._dial_error else ""
@@ -236,6 +237,7 @@ class Channel(Destination):
         return True
 
     async def _keep_connected(self, task: Task) -> None:
+        self._dialer_task = task  # an eager task is here before `start` has returned
         pause = _FIRST_REDIAL
         try:
             while not self._is_closed():

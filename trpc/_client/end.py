@@ -74,7 +74,7 @@ class ClientEnd(Connection[ClientSession]):
                 if call.size <= COPIED_AT_ONCE:
                     payload.snapshot(self.link.share)
         call.take("begin to send")
-        call.connection, call.payload = self, None
+        call.connection, call.payload, call.args, call.kwargs = self, None, (), {}
         call.id = session.start_call(
             call.method, payload, call.mode, time_left, len(sources), call.window
         )
@@ -120,7 +120,6 @@ class ClientEnd(Connection[ClientSession]):
     def on_event(self, event: events.Event) -> None:
         if type(event) is events.Result:
             self._end_call(event.id, None, event.payload)
-            event.payload = b""  # the reader holds its last event while it waits
             return
         match event:
             case events.Items():

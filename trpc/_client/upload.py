@@ -49,7 +49,10 @@ class Upload(Job[None]):
             loop.post(self._start_guest, loop, context)
         else:
             loop = None
-            start_thread("upload", partial(context.run, self._pump_in_thread))
+            try:
+                start_thread("upload", partial(context.run, self._pump_in_thread))
+            except RuntimeError as error:  # the system has no thread to give
+                self._end(error)
         try:
             await self.wait(runtime)
         finally:

@@ -2,7 +2,7 @@
 
 import weakref
 from abc import abstractmethod
-from collections.abc import Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator
 from functools import partial
 from typing import Any, Generic, Literal, Protocol, TypeVar, overload
 
@@ -55,13 +55,14 @@ class CallBuilder(Coroutine[Any, Any, Any]):
         return self._caller.call(self._make(Mode.UNARY)).__await__()
 
     def send(self, value: Any, /) -> Any:
-        return self._as_coroutine().send(value)
+        return self._resume(self._as_coroutine().send, value)
 
     def throw(self, *error: Any) -> Any:
-        return self._as_coroutine().throw(*error)
+        return self._resume(self._as_coroutine().throw, *error)
 
     def close(self) -> None:
         self._as_coroutine().close()
+        self._coroutine = None
 
     def remote_async(
         self,
@@ -102,6 +103,13 @@ class CallBuilder(Coroutine[Any, Any, Any]):
     @protected
     async def __aexit__(self, *exc_info: object) -> None:
         self._entered.close()
+
+    def _resume(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return step(*arguments)
+        except BaseException:
+            self._coroutine = None  # so that another task can send the same call again
+            raise
 
     def _as_coroutine(self) -> Coroutine[Any, Any, Any]:
         if self._coroutine is None:

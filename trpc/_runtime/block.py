@@ -128,6 +128,7 @@ class Block(AbstractAsyncContextManager[T]):
             raise crash
 
     async def _own(self, task: Task) -> None:
+        self._owner = task  # an eager task is here before `start` has returned
         try:
             async with self._runtime.open_nursery() as nursery:
                 try:

@@ -5,15 +5,13 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def lone_error(*ignored: type[BaseException]) -> Iterator[None]:
-    """Errors of the `ignored` types count only if there is no other."""
+def lone_error() -> Iterator[None]:
     try:
         yield
     except BaseExceptionGroup as group:
-        errors = [error for error in group.exceptions if not isinstance(error, ignored)]
-        if len(errors) > 1:
+        if len(group.exceptions) > 1:
             raise
-        lone = errors[0] if errors else group.exceptions[0]
+        lone = group.exceptions[0]
     else:
         return
     context = lone.__context__
@@ -21,4 +19,4 @@ def lone_error(*ignored: type[BaseException]) -> Iterator[None]:
         raise lone
     finally:
         lone.__context__ = context
-        del lone, errors, context
+        del lone, context

@@ -160,7 +160,10 @@ class ServerCall:
 
     def shut_down(self) -> None:
         """Cancel it, unless it is a plain function whose thread may still answer."""
-        if not self.is_spared and (self.handler.is_stream or not self._jobs):
+        # Without middleware, nothing comes between a thread's end and its answer.
+        is_at_work = self.is_in_thread if self.dispatcher.middleware else bool(self._jobs)
+        may_answer = is_at_work and self.handler.is_threaded and not self.handler.is_stream
+        if not (self.is_spared or may_answer):
             self.cancel(self._shutdown_reason())
 
     def abandon(self) -> None:
@@ -190,9 +193,11 @@ class ServerCall:
                     outcome = self._failure(error)
                 else:
                     self.cancel(self._expiry())  # any other cancellation has given its reason
-            if self._jobs and self.is_in_thread:
-                await self._wait_for_threads(outcome)
-            self._answer(outcome)
+            try:
+                if self._jobs and self.is_in_thread:
+                    await self._wait_for_threads(outcome)
+            finally:  # a cancellation that came meanwhile is raised after the wait
+                self._answer(outcome)
         finally:
             self.task = self.activity = None
             self._jobs = ()
@@ -238,7 +243,7 @@ class ServerCall:
             return await self._invoke_in_thread(partial(self._answer_plainly, args, kwargs))  # type: ignore[no-any-return]
         else:
             outcome = self._encode(await self._invoke(args, kwargs))
-        return self._secure(outcome, args, kwargs) if isinstance(outcome, Parcel) else outcome
+        return self._secure(outcome, args, kwargs)
 
     async def _intercept(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         handler = self.handler
@@ -317,7 +322,7 @@ class ServerCall:
 
     def _answer_plainly(self, args: list[Any], kwargs: dict[str, Any]) -> Outcome:
         outcome = self._encode(self._call_plainly(args, kwargs))
-        return self._secure(outcome, args, kwargs) if isinstance(outcome, Parcel) else outcome
+        return self._secure(outcome, args, kwargs)
 
     async def _wait_for_threads(self, outcome: Outcome) -> None:
         runtime = self.dispatcher.runtime
@@ -346,14 +351,15 @@ class ServerCall:
                 value.close()
             return describe(Code.ENCODE, str(error), error.cause)
 
-    def _secure(self, result: Parcel, args: list[Any], kwargs: dict[str, Any]) -> Parcel:
+    def _secure(self, result: Outcome, args: list[Any], kwargs: dict[str, Any]) -> Outcome:
         """A handler cannot wait for its value to be read. So a value is read in slices only if
         nothing else can reach it, and is otherwise copied now.
         """
-        args.clear()
-        kwargs.clear()
-        if len(result) <= COPIED_AT_ONCE or not result.is_private():
-            result.snapshot(self._connection.link.share)
+        if isinstance(result, Parcel):
+            args.clear()
+            kwargs.clear()
+            if len(result) <= COPIED_AT_ONCE or not result.is_private():
+                result.snapshot(self._connection.link.share)
         return result
 
     async def _wait_for_device(self, result: Parcel) -> Outcome:

@@ -301,3 +301,14 @@ def test_a_call_made_behind_the_unsent_rest_of_an_abandoned_one_gets_through(mak
             client.echo().remote(need_response=False)
             journal.note("release")
         assert client.echo(1).remote(timeout=PATIENCE) == 1
+
+
+def test_with_no_thread_to_be_had_an_upload_fails_alone_and_a_future_completes(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    with blocking_client_of(Probe()) as client, monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        with pytest.raises(RuntimeError, match="new thread"):
+            client.total(number for number in [1]).remote()
+        assert client.echo(1).remote_future().result(PATIENCE) == 1

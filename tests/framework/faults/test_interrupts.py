@@ -101,6 +101,21 @@ _INTERRUPTED_GUEST = """
 """
 
 
+_CALLS_THAT_NEVER_WAIT = """
+    async def main():
+        async with trpc.connect(address) as client:
+            await client.echo(1)
+            interrupt_after_the_next_send()
+            try:
+                for number in range(100):
+                    await client.echo(1).remote_async(need_response=False)
+            except (KeyboardInterrupt, anyio.get_cancelled_exc_class()):
+                print(number <= 1)
+
+    anyio.run(main, backend=backend)
+"""
+
+
 def output_of(processes, source, *arguments):
     program = processes.script(source, *arguments, stderr=subprocess.PIPE)
     output, errors = program.communicate(timeout=3 * PATIENCE)
@@ -129,6 +144,14 @@ def test_ctrl_c_in_an_upload_on_the_callers_loop_reaches_the_caller(
         server.start()
         source = _AFTER_THE_NEXT_SEND + _INTERRUPTED_GUEST
         assert output_of(processes, source, server.address, backend) == "interrupted\n"
+
+
+def test_ctrl_c_ends_a_loop_of_one_way_calls(backend, make_address, processes):
+    with trpc.RPCServer(Subject()) as server:
+        server.bind(make_address("unix"))
+        server.start()
+        source = _AFTER_THE_NEXT_SEND + _CALLS_THAT_NEVER_WAIT
+        assert output_of(processes, source, server.address, backend) == "True\n"
 
 
 def test_ctrl_c_interrupts_a_trio_handler_and_leaves_the_block(make_address, processes):
