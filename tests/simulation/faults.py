@@ -67,12 +67,14 @@ class Faults:
         self._patches.enter_context(patch.object(*CRASH_SITES[site], crash))
 
     def interrupt_after(self, steps):
-        """A real SIGINT, once trpc has made or returned from so many function calls."""
+        """A real SIGINT, once trpc has entered so many functions or returned from C."""
 
         def count(frame, event, argument):
             nonlocal steps
-            # Python does not look for signals as a frame is left, or is about to call C.
-            if event in ("call", "c_return") and frame.f_code.co_filename.startswith(_SOURCE):
+            # Python looks for signals there, but not as it passes through an `await` to resume.
+            code = frame.f_code
+            is_entry = event == "call" and frame.f_lineno == code.co_firstlineno
+            if (is_entry or event == "c_return") and code.co_filename.startswith(_SOURCE):
                 steps -= 1
                 if steps < 0:
                     sys.setprofile(None)
