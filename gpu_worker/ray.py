@@ -1,17 +1,24 @@
-"""Workers on a Ray cluster: trpc's pool places and replaces them, and a router follows the pool.
+"""Workers on a Ray cluster. Ray places and replaces them; tokens travel over trpc.
 
 Needs the extra `ray`.
 """
 
+import asyncio
 import contextlib
 import logging
-import re
+import os
 import secrets
+import socket
 from collections.abc import AsyncIterator, Mapping
+from functools import partial
 from typing import Any
 
+import anyio
+import anyio.to_thread
+import ray
+from ray.exceptions import RayActorError, RayTaskError
+
 import trpc
-import trpc.ray
 
 from ._engine.source import DEFAULT_MODEL, Model, checked_model
 from ._router.router import Router, route
@@ -22,9 +29,8 @@ __all__ = ["launch"]
 
 _logger = logging.getLogger("gpu_worker")
 
-_POOL = "the workers"
-# The pool gives each life of a worker an actor of its own, which ends with the block.
-_IGNORED_ACTOR_OPTIONS = ("name", "lifetime", "max_concurrency")
+_PAUSE_AFTER_FAILED_LOAD = 5.0
+_REMOVAL_SECONDS = 10.0
 
 
 @contextlib.asynccontextmanager
@@ -46,80 +52,145 @@ async def launch(
     """
     if not isinstance(workers, int) or workers < 1:
         raise ValueError(f"workers must be a whole number from 1 up, not {workers!r}")
+    if not ray.is_initialized():
+        raise RuntimeError('not connected to a Ray cluster: call ray.init(address="auto") first')
+    model = checked_model(model)
     key = secrets.token_bytes(32) if key is None else key
-    ranks = options.get("ranks", 1)
-    actor = {"num_cpus": ranks, "num_gpus": ranks if gpus_per_worker is None else gpus_per_worker}
-    actor |= actor_options or {}
-    restart = actor.pop("max_restarts", -1) != 0
-    for name in _IGNORED_ACTOR_OPTIONS:
-        if actor.pop(name, None) is not None:
-            _logger.warning("The actor option %r has no effect: the block owns its actors", name)
-    pool = trpc.pool(
-        _loaded_worker,
-        workers,
-        args=(checked_model(model), options),
-        name=_POOL,
-        key=key,
-        restart=restart,
-        place=trpc.ray.Cluster(placement_timeout=placement_timeout, **actor),
-    )
-    updates = options.get("allow_updates") is True
-    async with contextlib.AsyncExitStack() as stack:
-        members = trpc.members(await _start(stack, pool, workers))
-        router = await stack.enter_async_context(
-            route(cache_weight=cache_weight, allow_updates=updates, key=key)
-        )
-        followers = await stack.enter_async_context(background())
-        for member in members:
-            restarts, address = member.restarts, str(member.address)
-            await member.client.setup_engine()
-            await router.add_worker(address)
-            followers.start_soon(_follow_replacements, members, member, restarts, address, router)
-        yield router
-
-
-@contextlib.asynccontextmanager
-async def _loaded_worker(model: Model, options: Mapping[str, Any]) -> AsyncIterator[RpcWorker]:
-    """A member's service. The load is part of its start, so the pool retries one that fails."""
-    async with RpcWorker(model, **options) as worker:
-        worker._owns_process = True
-        await worker.setup_engine()
-        yield worker
-
-
-async def _start(stack: contextlib.AsyncExitStack, pool: Any, size: int) -> Any:
-    """Enter the pool, and raise its errors in terms of workers."""
+    placement = {
+        "num_gpus": options.get("ranks", 1) if gpus_per_worker is None else gpus_per_worker,
+        "num_cpus": options.get("ranks", 1),
+        "scheduling_strategy": "SPREAD",
+        "max_restarts": -1,
+        **(actor_options or {}),
+    }
+    place = partial(ray.remote(_Host).options(**placement).remote, model, key, options)
+    actors: list[Any] = []
     try:
-        return await stack.enter_async_context(pool)
-    except trpc.RPCRemoteError as error:
-        if error.cause is None:
-            raise
-        raise error.cause from error  # That has the traceback from the worker.
-    except TimeoutError as error:
-        problem = re.sub(
-            rf"member (\d+) of {_POOL}", lambda at: f"worker {int(at[1]) + 1} of {size}", str(error)
-        )
-        raise TimeoutError(
-            f"{problem}. Lower workers or gpus_per_worker (0 on a cluster without GPUs)"
-        ) from None
+        async with (
+            route(
+                cache_weight=cache_weight,
+                key=key,
+                allow_updates=options.get("allow_updates") is True,
+            ) as router,
+            background() as keepers,
+        ):
+            for _ in range(workers):
+                actors.append(await anyio.to_thread.run_sync(place))
+            await _wait_placed(actors, placement, placement_timeout)
+            # These load side by side. A call that is not retried fails if the load kills the actor.
+            for actor in actors:
+                keepers.start_soon(_keep_serving, actor)
+            firsts = [actor.next_life.remote(None) for actor in actors]
+            for actor, first in zip(actors, firsts, strict=True):
+                life, address = await _result(first)
+                await router.add_worker(address)
+                keepers.start_soon(_follow_replacements, actor, life, address, router)
+            yield router
+    finally:
+        with anyio.move_on_after(_REMOVAL_SECONDS, shield=True) as removal:
+            await _remove(actors)
+        if removal.cancelled_caught:
+            _logger.warning("Ray has not confirmed the removal of every worker")
 
 
-async def _follow_replacements(
-    members: trpc.Members, member: trpc.Member, restarts: int, address: str, router: Router
-) -> None:
-    def is_replaced() -> bool:
-        return member.state == "ready" and member.restarts != restarts
+class _Host:
+    """The actor. Ray restarts it after a death, and then runs its unfinished calls again."""
 
-    while True:
-        await members.wait_until(is_replaced)
-        restarts, new, client = member.restarts, str(member.address), member.client
+    def __init__(self, model: Model, key: bytes, options: dict[str, Any]) -> None:
+        self._worker = partial(RpcWorker, model, **options)
+        self._key = key
+        self._life = secrets.token_hex(8)
+        self._address: str | Exception = ""
+        self._settled = asyncio.Event()
+
+    async def serve(self) -> None:
+        """Serve until the worker ends, and then die, so that Ray replaces it."""
+        host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+        address = f"tcp://[{host}]:0" if ":" in host else f"tcp://{host}:0"
         try:
-            # Through its server, this offers the engine's endpoints and lets a fault end it.
-            await client.setup_engine()
-        except trpc.RPCError as error:
-            _logger.error("The replacement for %s failed at once: %s", address, error)
-            with contextlib.suppress(trpc.RPCError):  # If it is dead, it is replaced anyway.
-                await client.shutdown()
+            async with self._worker() as worker:
+                await worker.setup_engine()
+                async with trpc.serve(worker._all_endpoints(), address, key=self._key) as server:
+                    worker._attach(server)
+                    self._address = server.address
+                    self._settled.set()
+                    await server.wait_closed()
+        except Exception as error:
+            if not self._settled.is_set():
+                self._address = error
+                self._settled.set()
+                await anyio.sleep_forever()
+            _logger.exception("The worker at %s failed", self._address)
+        os._exit(1)
+
+    async def next_life(self, known: str | None) -> tuple[str, str]:
+        """A name for the first life that is not `known`, and its address, once it has loaded."""
+        if known == self._life:
+            await anyio.sleep_forever()
+        await self._settled.wait()
+        if isinstance(self._address, Exception):
+            raise self._address
+        return self._life, self._address
+
+    async def ping(self) -> None:
+        """Answers once the actor has been placed."""
+
+    async def wait_killed(self) -> None:
+        await anyio.sleep_forever()
+
+
+async def _wait_placed(actors: list[Any], placement: dict[str, Any], timeout: float) -> None:
+    placed = 0
+    with anyio.move_on_after(timeout):
+        for actor in actors:
+            await _result(actor.ping.remote())
+            placed += 1
+        return
+    raise TimeoutError(
+        f"Ray found no room for worker {placed + 1} of {len(actors)} in {timeout:g} s. Each needs "
+        f"{placement['num_gpus']:g} GPUs and {placement['num_cpus']:g} CPUs: add nodes, or lower "
+        "workers or gpus_per_worker (0 on a cluster without GPUs)"
+    )
+
+
+async def _keep_serving(actor: Any) -> None:
+    with contextlib.suppress(RayActorError):  # Whoever waits for its next life reports it.
+        await _result(actor.serve.options(max_task_retries=-1).remote())
+
+
+async def _follow_replacements(actor: Any, life: str, address: str, router: Router) -> None:
+    while True:
+        try:
+            life, new = await _result(actor.next_life.options(max_task_retries=-1).remote(life))
+        except RayActorError as error:
+            _logger.error("Ray will not replace the worker at %s: %s", address, error)
+            return
+        except RayTaskError as error:
+            _logger.error("The replacement for %s did not load; trying again: %s", address, error)
+            await anyio.sleep(_PAUSE_AFTER_FAILED_LOAD)
+            await anyio.to_thread.run_sync(partial(ray.kill, actor, no_restart=False))
         else:
             await router._replace_worker(address, new)
             address = new
+
+
+async def _remove(actors: list[Any]) -> None:
+    for actor in actors:
+        await anyio.to_thread.run_sync(ray.kill, actor)
+    for actor in actors:
+        with contextlib.suppress(RayActorError):  # The confirmation that we wait for.
+            await _result(actor.wait_killed.remote())
+
+
+async def _result(reference: Any) -> Any:
+    """Await a Ray call, and cancel it if cancelled. Ray's own `await` needs asyncio."""
+    future = reference.future()
+    done, signal = socket.socketpair()
+    with done:
+        future.add_done_callback(lambda _: signal.close())
+        try:
+            await anyio.wait_readable(done)
+        except anyio.get_cancelled_exc_class():
+            ray.cancel(reference)
+            raise
+    return future.result()
