@@ -53,3 +53,5 @@ nav:
       - reference/wire.md
       - reference/worker.md
       - reference/fleet.md
+      - reference/http.md
+      - reference/batch.md

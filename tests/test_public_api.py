@@ -16,7 +16,14 @@ import pytest
 
 LISTINGS = Path(__file__).parent / "public_api"
 FRAMEWORK = ["trpc", "trpc.testing", "trpc.otel", "trpc.nvtx", "trpc.prometheus"]
-WORKER = ["trpc.ray", "gpu_worker", "gpu_worker.engines", "gpu_worker.ray", "gpu_worker.testing"]
+WORKER = [
+    "trpc.ray",
+    "gpu_worker",
+    "gpu_worker.engines",
+    "gpu_worker.http",
+    "gpu_worker.ray",
+    "gpu_worker.testing",
+]
 PROTOCOL_METHODS = {
     *("__init__", "__call__", "__getitem__", "__await__"),
     *("__iter__", "__next__", "__enter__", "__exit__"),

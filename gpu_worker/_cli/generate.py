@@ -2,30 +2,31 @@
 
 import argparse
 import json
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import anyio
 
 import trpc
 
+from .._batch.job import Job, prepared
+from .._batch.output import Output, open_output
+from .._batch.prompts import Entry, read_prompts
 from .._engine.source import DEFAULT_MODEL
 from .._worker.launch import launch
 from . import options
-from .prompt_file import Entry, read_prompts
-from .terminal import describe_error, say, show
+from .batch import Result, answer_all, report_failures
+from .terminal import say, show
 
 _SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "seed", "stop", "ignore_eos")
-
-Result = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt", nargs="?", metavar="PROMPT")
-    add("--prompts", metavar="FILE", help="a prompt on each line, as text or JSON; - is stdin")
+    add("--prompts", metavar="FILE", help="text, JSON Lines, a JSON array, CSV or TSV; - is stdin")
     add("--encoding", help="of that file (default: UTF-8, or UTF-16 where it shows)")
     add("--chat", action="store_true", help="send text as a user's message, in the chat template")
     add("--json", action="store_true", help="write one JSON object for each prompt")
@@ -36,6 +37,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="prompts of the file in flight at once (default: %(default)s)",
     )
+    add("--field", metavar="NAME", help="the file's key or column of prompts (default: prompt)")
+    add(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="copy this key or column to each answer's JSON; may be repeated",
+    )
+    add("--output", metavar="FILE", help="append each answer here when it is complete, as JSON")
+    add("--resume", action="store_true", help="skip the prompts that --output has answers for")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--model", metavar="NAME_OR_FOLDER", help=f"(default: {DEFAULT_MODEL})")
     where.add_argument("--connect", metavar="ADDRESS", help="of a running worker or router")
@@ -57,10 +68,43 @@ def run(args: argparse.Namespace) -> int:
         args.usage_error("give either a PROMPT or --prompts FILE")
     if args.connect and (args.engine or args.ranks or options.engine_options(args)):
         args.usage_error("with --connect the engine is already running: leave out its options")
+    if args.resume and args.output is None:
+        args.usage_error("--resume needs --output FILE")
+    if args.keep and not (args.json or args.output):
+        args.usage_error("--keep needs --output FILE or --json")
     if args.prompts is None:
+        if args.output is not None or args.field is not None or args.keep:
+            args.usage_error("--output, --field and --keep need --prompts FILE")
         return anyio.run(_answer_one, args)
-    # Before the load, so that a bad line costs no wait.
-    return anyio.run(_answer_all, args, read_prompts(args.prompts, args.encoding, say))
+    return _run_job(args)
+
+
+def _run_job(args: argparse.Namespace) -> int:
+    """The files are read before the load, so that a bad line costs no wait."""
+    has_output = args.output is not None
+    entries = read_prompts(
+        args.prompts,
+        say,
+        encoding=args.encoding,
+        field=args.field,
+        keep=args.keep,
+        unique_ids=has_output,
+    )
+    with (
+        prepared(entries, {"chat": args.chat, **_sampling(args)}) as job,
+        open_output(args.output, job, resume=args.resume)
+        if has_output
+        else nullcontext() as output,
+    ):
+        if output is not None and output.earlier_ids:
+            say(f"{args.output} has {len(output.earlier_ids)} of {job.count} answers")
+            if len(output.earlier_ids) == job.count:
+                return report_failures(output.earlier_failures, job)
+        return anyio.run(_answer_all, args, job, output)
+
+
+def _sampling(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in _SAMPLING if getattr(args, name) is not None}
 
 
 def _open_worker(args: argparse.Namespace) -> AbstractAsyncContextManager[Any]:
@@ -77,9 +121,11 @@ async def _answer(
     prompt = entry.prompt
     if args.chat and isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
-    sampling = {name: getattr(args, name) for name in _SAMPLING if getattr(args, name) is not None}
+    sampling = _sampling(args) | entry.options
+    if "logit_bias" in sampling:  # JSON's keys are text.
+        sampling["logit_bias"] = {int(id): bias for id, bias in sampling["logit_bias"].items()}
     result: Result = {"id": entry.id, "prompt": entry.prompt, "text": "", "token_ids": []}
-    async for delta in llm.generate(prompt, **sampling | entry.options):
+    async for delta in llm.generate(prompt, **sampling):
         result["text"] += delta.text
         result["token_ids"] += delta.token_ids
         result.update(finish_reason=delta.finish_reason, cached_tokens=delta.cached_tokens)
@@ -89,7 +135,7 @@ async def _answer(
 
 
 async def _answer_one(args: argparse.Namespace) -> int:
-    entry = Entry(1, args.prompt)
+    entry = Entry(1, args.prompt, {}, {})
     async with _open_worker(args) as llm:
         if args.json:
             show(json.dumps(await _answer(llm, entry, args)))
@@ -109,61 +155,8 @@ async def _answer_one(args: argparse.Namespace) -> int:
     return 0
 
 
-async def _answer_all(args: argparse.Namespace, entries: list[Entry]) -> int:
-    """Results come out in the file's order, each as soon as those before it are out."""
-    todo = enumerate(entries)
-    finished: dict[int, Result] = {}
-    written = failures = 0
-
-    async def work() -> None:
-        nonlocal written, failures
-        for index, entry in todo:
-            try:
-                finished[index] = await _answer(llm, entry, args)
-            except (trpc.RPCRemoteError, trpc.RPCOverloaded, trpc.RPCEncodeError) as error:
-                failures += 1
-                problem = describe_error(error)
-                finished[index] = {"id": entry.id, "prompt": entry.prompt, "error": problem}
-            advance()
-            while written in finished:
-                _write(finished.pop(written), args.json)
-                written += 1
-
+async def _answer_all(args: argparse.Namespace, job: Job, output: Output | None) -> int:
     async with _open_worker(args) as llm:
-        with _progress_bar(len(entries)) as advance:
-            async with anyio.create_task_group() as tasks:
-                for _ in range(min(args.concurrency, len(entries))):
-                    tasks.start_soon(work)
-    if failures:
-        say(f"gpu-worker: {failures} of {len(entries)} prompts failed")
-    return 1 if failures else 0
-
-
-def _write(result: Result, as_json: bool) -> None:
-    if as_json:
-        show(json.dumps(result))
-    elif "error" in result:
-        say(f"[{result['id']}] failed: {result['error']}")
-    else:
-        prompt = result["prompt"]
-        heading = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
-        show(f"[{result['id']}] {heading}\n{result['text']}\n")
-
-
-@contextmanager
-def _progress_bar(total: int) -> Iterator[Callable[[], None]]:
-    if not sys.stderr.isatty():
-        yield lambda: None
-        return
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    with Progress(
-        *Progress.get_default_columns(),
-        MofNCompleteColumn(),
-        console=Console(stderr=True, soft_wrap=True),
-        # On one screen, results are printed above the bar. A file or a pipe gets them untouched.
-        redirect_stdout=sys.stdout.isatty(),
-    ) as progress:
-        task = progress.add_task("Prompts", total=total)
-        yield lambda: progress.advance(task)
+        if output is not None:
+            output.set_model(str((await llm.info()).get("model")))
+        return await answer_all(job, partial(_answer, llm, args=args), output, args)

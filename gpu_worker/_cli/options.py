@@ -6,9 +6,13 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import trpc
+
 from .._engine.source import DEFAULT_MODEL, ENGINES
+from .._front.server import FrontEnd
 from .._worker.serving import DEFAULT_GRACE
 
 _FOR_THE_ENGINE = ("device", "dtype", "max_batch", "kv_blocks", "block_size", "context_length")
@@ -40,6 +44,25 @@ def add_grace_option(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long running requests may go on after SIGTERM (default: %(default)g)",
     )
+
+
+def add_http_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--http", metavar="HOST:PORT", help="serve OpenAI's API here")
+    add("--api-key-file", metavar="FILE", help="holds the bearer key that --http asks for")
+
+
+def http_front_ends(args: argparse.Namespace) -> list[Callable[[Any], FrontEnd]]:
+    """What makes the server of `--http` for a worker or a router, if it was asked for."""
+    if args.http is None:
+        if args.api_key_file is not None:
+            args.usage_error("--api-key-file needs --http")
+        return []
+    from ..http._server import HttpOptions, HttpServer
+
+    key = None if args.api_key_file is None else trpc.read_key(args.api_key_file)
+    api_key = None if key is None else key.decode("latin-1")
+    return [partial(HttpServer, HttpOptions(args.http, api_key, args.insecure))]
 
 
 def add_updates_option(parser: argparse.ArgumentParser) -> None:

@@ -2,12 +2,16 @@
 
 import argparse
 import logging
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
 
 import anyio
 
 import trpc
 
-from .._router.router import route
+from .._front.server import FrontEnd
+from .._router.router import Router, route
+from .._worker.life import Server
 from .._worker.serving import serve_until_sigterm
 from . import options
 from .terminal import say
@@ -15,7 +19,7 @@ from .terminal import say
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--bind", required=True, metavar="ADDRESS", help="where callers reach the router")
+    add("--bind", metavar="ADDRESS", help="where callers reach the router")
     add(
         "--worker",
         action="append",
@@ -38,16 +42,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how long to wait for a worker that is still loading (default: %(default)g)",
     )
     options.add_key_option(parser)
+    options.add_http_options(parser)
     add("--insecure", action="store_true", help="serve beyond loopback without a key")
     options.add_grace_option(parser)
     options.add_updates_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.bind is None and args.http is None:
+        args.usage_error("give --bind ADDRESS or --http HOST:PORT")
+    if args.bind is None and not args.worker:
+        args.usage_error("with no --bind nobody can call add_worker: give --worker ADDRESS")
+    front_ends = options.http_front_ends(args)
     logger = logging.getLogger("gpu_worker")
     logger.addHandler(_Remarks())
     logger.setLevel(logging.INFO)
-    anyio.run(_route, args, trpc.read_key(args.key_file))
+    anyio.run(_route, args, trpc.read_key(args.key_file), front_ends)
     return 0
 
 
@@ -58,7 +68,9 @@ class _Remarks(logging.Handler):
         say(record.getMessage())
 
 
-async def _route(args: argparse.Namespace, key: bytes | None) -> None:
+async def _route(
+    args: argparse.Namespace, key: bytes | None, front_ends: Sequence[Callable[[Router], FrontEnd]]
+) -> None:
     async with route(
         args.worker,
         cache_weight=args.cache_weight,
@@ -66,10 +78,16 @@ async def _route(args: argparse.Namespace, key: bytes | None) -> None:
         key=key,
         connect_timeout=args.connect_timeout,
     ) as router:
-        async with trpc.serve(router, args.bind, key=key, insecure=args.insecure) as server:
-            router._attach(server)
+        async with AsyncExitStack() as stack:
+            servers: list[Server] = []
+            if args.bind is not None:
+                serving = trpc.serve(router, args.bind, key=key, insecure=args.insecure)
+                servers.append(server := await stack.enter_async_context(serving))
+                router._attach(server)
+            for front_end in front_ends:
+                servers.append(await stack.enter_async_context(front_end(router).running()))
             await serve_until_sigterm(
-                server,
+                *servers,
                 grace=args.grace,
                 on_ready=lambda server: say(f"Routing at {server.address}"),
                 on_drain=router._drain,

@@ -8,7 +8,7 @@ from functools import partial
 import trpc
 
 from .._engine.ranks import ranks_of_this_process
-from .._publish.kv_events import split_address
+from .._publish.kv_events import FORMATS, split_address
 from .._publish.listening import split_host_and_port
 from .._publish.telemetry import telemetry
 from .._worker.service import RpcWorker
@@ -20,8 +20,10 @@ from .terminal import say
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", nargs="?", metavar="MODEL", help="a Hugging Face model's name, or a folder")
-    add("--bind", required=True, metavar="ADDRESS", help="tcp://HOST:PORT, unix://PATH, ipc://PATH")
+    add("--bind", metavar="ADDRESS", help="tcp://HOST:PORT, unix://PATH, ipc://PATH")
     options.add_key_option(parser)
+    options.add_http_options(parser)
+    add("--dynamo", action="store_true", help="join NVIDIA Dynamo's fleet, by the DYN_* variables")
     add("--insecure", action="store_true", help="allow an address beyond loopback with no key")
     options.add_grace_option(parser)
     add(
@@ -46,6 +48,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_engine_options(parser)
     add = parser.add_argument_group("for routers and dashboards; these take no key").add_argument
     add("--kv-events", metavar="ADDRESS", help="publish cache events here, in vLLM's format")
+    add("--kv-events-topic", metavar="TOPIC", help="llm-d wants kv@POD@MODEL (default: none)")
+    add(
+        "--kv-events-format",
+        choices=FORMATS,
+        help="today's vLLM writes each event as a map (default: array)",
+    )
     add("--kv-replay", metavar="ADDRESS", help="answer requests for missed cache events here")
     add("--metrics", metavar="HOST:PORT", help="serve Prometheus metrics here")
 
@@ -53,7 +61,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.model is None and not options.has_own_engine(args):
         args.usage_error("give a MODEL, or --engine MODULE:FACTORY")
+    if args.bind is None and args.http is None and not args.dynamo:
+        args.usage_error("give --bind ADDRESS, --http HOST:PORT or --dynamo")
     _check_feeds(args)
+    front_ends = options.http_front_ends(args)
+    if args.dynamo:
+        from .._dynamo import DynamoServer
+
+        front_ends.append(DynamoServer)
     key = trpc.read_key(args.key_file)
     name = args.engine if options.has_own_engine(args) else args.model
     settings = {
@@ -76,6 +91,7 @@ def run(args: argparse.Namespace) -> int:
         insecure=args.insecure,
         grace=args.grace,
         beside=partial(_feeds, args),
+        front_ends=front_ends,
         on_ready=lambda server: say(f"Serving {name} at {server.address}"),
     )
     return 0
@@ -83,8 +99,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _check_feeds(args: argparse.Namespace) -> None:
     """A load can take minutes, so a mistyped address is reported before it."""
-    if args.kv_replay is not None and args.kv_events is None:
-        args.usage_error("--kv-replay needs --kv-events")
+    for option in ("kv_replay", "kv_events_topic", "kv_events_format"):
+        if getattr(args, option) is not None and args.kv_events is None:
+            args.usage_error(f"--{option.replace('_', '-')} needs --kv-events")
     for address in (args.kv_events, args.kv_replay):
         if address is not None:
             split_address(address)
@@ -95,7 +112,12 @@ def _check_feeds(args: argparse.Namespace) -> None:
 @asynccontextmanager
 async def _feeds(args: argparse.Namespace, worker: RpcWorker) -> AsyncIterator[None]:
     async with telemetry(
-        worker, kv_events=args.kv_events, kv_replay=args.kv_replay, metrics=args.metrics
+        worker,
+        kv_events=args.kv_events,
+        kv_replay=args.kv_replay,
+        kv_topic=args.kv_events_topic or "",
+        kv_format=args.kv_events_format or "array",
+        metrics=args.metrics,
     ) as addresses:
         for feed, address in addresses.items():
             say(f"Publishing {feed} at {address}")

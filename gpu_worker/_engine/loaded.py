@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
+from .._text.token_bytes import bytes_of_tokens
 from .._text.tokenizer import Tokenizer
 from .._types import Delta, GenerationRequest, Prompt, RequestId, Weights
 from ..engines._builtin import BuiltinEngine
@@ -50,6 +51,17 @@ class LoadedEngine:
             raise TypeError(f"{name} has no tokenize method: send it token ids")
         arguments = (prompt, chat_options) if chat_options else (prompt,)
         return list(self.engine.tokenize(*arguments))
+
+    def token_bytes(self, token_ids: list[int]) -> list[bytes]:
+        if self.is_builtin:
+            found: list[bytes] = self.engine._tokenizer.token_bytes(token_ids)
+            return found
+        if not hasattr(getattr(self.engine, "tokenizer", None), "decode"):
+            raise TypeError(
+                f"{type(self.engine).__qualname__} cannot tell the text of a token, which logprobs "
+                "and echo need: give it a `tokenizer` with `decode`, or an endpoint `token_bytes`"
+            )
+        return bytes_of_tokens(self.engine.tokenizer, token_ids)
 
     def add_request(self, request: GenerationRequest) -> None:
         self.engine.add_request(request)

@@ -1,4 +1,10 @@
-"""A sink of blocks that speaks vLLM's KV-event format, which NVIDIA Dynamo and llm-d read."""
+"""A sink of blocks that speaks vLLM's KV-event format, which NVIDIA Dynamo and llm-d read.
+
+The two readers want different sequence numbers. Dynamo ignores a number that it has passed, so
+ours start from the clock, and keep rising across a restart. llm-d takes a lower number to mean a
+restart, and refuses a replay that skips one. So under its topic they start from 0, as vLLM's do,
+and a snapshot is followed by empty batches that stand for those it replaces.
+"""
 
 import contextlib
 import itertools
@@ -7,7 +13,7 @@ import os
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
-from typing import Any
+from typing import Any, Literal, get_args
 
 import anyio
 import anyio.lowlevel
@@ -19,13 +25,27 @@ from .listening import host_and_port, listen_file, listen_tcp, split_host_and_po
 
 logger = logging.getLogger("gpu_worker")
 
-_TOPIC = b""
+Format = Literal["array", "map"]
+FORMATS = get_args(Format)
+
+_LLM_D_TOPIC = "kv@"
 _MEDIUM = "GPU"
 _CLEARED = ["AllBlocksCleared"]
+# In the order of the array format, which leaves out the last of a BlockStored.
+_FIELDS = {
+    "BlockStored": (
+        *("block_hashes", "parent_block_hash", "token_ids", "block_size"),
+        *("lora_id", "medium", "lora_name"),
+    ),
+    "BlockRemoved": ("block_hashes", "medium"),
+    "AllBlocksCleared": (),
+}
 _END_OF_REPLAY = [b"", b"", b"\xff" * 8, b""]
 _HEARTBEAT_SECONDS = 1.0
 _REPLAY_BATCHES = 1024
 _REPLAY_BYTES = 16 << 20
+# As far back as vLLM's own replay reaches.
+_CONSECUTIVE_BATCHES = 10_000
 # A snapshot is packed in pieces of this many blocks, with a pause after each. Python that runs
 # without a pause starves the engine's thread of the GIL.
 _BLOCKS_PER_PIECE = 256
@@ -33,20 +53,29 @@ _PAUSE_SECONDS = 0.005
 # Past this many unsent messages to one peer libzmq drops the next. It learns late of those that
 # have left, so the mark is well above a whole replay: one that loses its end hangs the asker.
 _UNSENT_PER_PEER = 4 * _REPLAY_BATCHES
+_UNSENT_CONSECUTIVE = 2 * _CONSECUTIVE_BATCHES
 
 
 @contextlib.asynccontextmanager
-async def serve_kv_events(address: str, replay: str | None = None) -> AsyncIterator["KvEventSink"]:
-    """Bind the event socket, and the replay socket if given, and yield the sink that feeds them."""
+async def serve_kv_events(
+    address: str, replay: str | None = None, *, topic: str = "", format: Format = "array"
+) -> AsyncIterator["KvEventSink"]:
+    """Bind the event socket, and the replay socket if given, and yield the sink that feeds them.
+
+    llm-d wants the `topic` `kv@POD@MODEL`. vLLM 0.32 reads only the `format` `"map"`.
+    """
+    if format not in FORMATS:
+        raise ValueError(f"the format of cache events is {' or '.join(FORMATS)}, not {format!r}")
+    unsent = _UNSENT_CONSECUTIVE if topic.startswith(_LLM_D_TOPIC) else _UNSENT_PER_PEER
     with contextlib.ExitStack() as stack:
         context = stack.enter_context(zmq.Context())
         # To subscribers an XPUB is a PUB. It also tells us when one arrives.
-        events, address = stack.enter_context(_bind(context, zmq.XPUB, address))
+        events, address = stack.enter_context(_bind(context, zmq.XPUB, address, _UNSENT_PER_PEER))
         events.setsockopt(zmq.XPUB_VERBOSE, 1)
         replays = None
         if replay is not None:
-            replays, replay = stack.enter_context(_bind(context, zmq.ROUTER, replay))
-        sink = KvEventSink(events, address, replay)
+            replays, replay = stack.enter_context(_bind(context, zmq.ROUTER, replay, unsent))
+        sink = KvEventSink(events, address, replay, topic, format)
         async with background() as tasks:
             tasks.start_soon(sink._beat)
             if replays is None:
@@ -62,13 +91,23 @@ class KvEventSink:
     `address` and `replay_address` hold the real ports.
     """
 
-    def __init__(self, socket: zmq.Socket[bytes], address: str, replay_address: str | None) -> None:
+    def __init__(
+        self,
+        socket: zmq.Socket[bytes],
+        address: str,
+        replay_address: str | None,
+        topic: str,
+        format: Format,
+    ) -> None:
         # Part of the extra `worker`, which a front end does not have.
         import msgpack  # type: ignore[import-untyped]
 
         self.address = address
         self.replay_address = replay_address
         self._socket = socket
+        self._topic = topic.encode()
+        self._format = format
+        self._is_for_llm_d = topic.startswith(_LLM_D_TOPIC)
         self._packer = msgpack.Packer()
         self._mirror = CacheMirror()
         self._snapshot: bytes | None = None
@@ -78,8 +117,7 @@ class KvEventSink:
         self._newcomer_arrived = Wakeup()
         self._recent: deque[bytes] = deque()
         self._recent_bytes = 0
-        # Subscribers ignore numbers that they have passed, so these rise across restarts too.
-        self._sequence = time.time_ns()
+        self._sequence = -1 if self._is_for_llm_d else time.time_ns()
         self.publish_cleared(0)
 
     def publish_stored(
@@ -108,13 +146,20 @@ class KvEventSink:
         self._publish({"type": "created", "num_blocks_per_cache_level": []})
 
     def _publish(self, data: dict[str, Any]) -> None:
-        event = self._packer.pack(_as_vllm(data))
+        event = self._pack(_as_vllm(data))
         self._mirror.apply({"event_id": 0, "data": data})
         self._snapshot = None
         if self._since_snapshot is not None:
             self._since_snapshot.append(event)
         self._send(self._payload([event]))
         self._greet()
+
+    def _pack(self, event: list[Any]) -> bytes:
+        if self._format == "array":
+            return bytes(self._packer.pack(event))
+        kind, *values = event
+        fields = dict(itertools.zip_longest(_FIELDS[kind], values))
+        return bytes(self._packer.pack({"type": kind, **fields}))
 
     def _payload(self, events: list[bytes]) -> bytes:
         """`[time, events, 0]`, from events that are packed already."""
@@ -124,10 +169,10 @@ class KvEventSink:
     async def _whole_cache(self) -> bytes:
         """One batch that rebuilds the cache as it is when this returns. One task calls it."""
         if self._snapshot is None:
-            events, blocks = [self._packer.pack(_CLEARED)], 0
+            events, blocks = [self._pack(_CLEARED)], 0
             self._since_snapshot = []
             for chain in self._mirror.chains():
-                events.append(self._packer.pack(_stored(chain)))
+                events.append(self._pack(_stored(chain)))
                 if (blocks := blocks + len(chain.blocks)) >= _BLOCKS_PER_PIECE:
                     blocks = 0
                     await anyio.sleep(_PAUSE_SECONDS)
@@ -137,7 +182,7 @@ class KvEventSink:
 
     def _send(self, payload: bytes) -> None:
         self._sequence += 1
-        self._socket.send_multipart([_TOPIC, self._sequence.to_bytes(8), payload], copy=False)
+        self._socket.send_multipart([self._topic, self._sequence.to_bytes(8), payload], copy=False)
         self._recent.append(payload)
         self._recent_bytes += len(payload)
         while len(self._recent) > _REPLAY_BATCHES or self._recent_bytes > _REPLAY_BYTES:
@@ -176,9 +221,12 @@ class KvEventSink:
             for _ in _while_readable(socket):
                 peer, *request = socket.recv_multipart()
                 if len(request) == 2 and request[0] == b"" and len(request[1]) == 8:
-                    for number, payload in await self._since(int.from_bytes(request[1])):
-                        frames = [peer, b"", _TOPIC, number.to_bytes(8), payload]
+                    batches = await self._since(int.from_bytes(request[1]))
+                    for sent, (number, payload) in enumerate(batches, 1):
+                        frames = [peer, b"", self._topic, number.to_bytes(8), payload]
                         socket.send_multipart(frames, copy=False)
+                        if sent % _REPLAY_BATCHES == 0:
+                            await anyio.sleep(_PAUSE_SECONDS)
                     socket.send_multipart([peer, *_END_OF_REPLAY])
                 else:
                     logger.warning(
@@ -193,6 +241,8 @@ class KvEventSink:
         oldest = self._sequence + 1 - len(self._recent)
         if first < oldest:
             snapshot = await self._whole_cache()
+            if self._is_for_llm_d and (later := self._sequence - first) < _CONSECUTIVE_BATCHES:
+                return list(enumerate([snapshot, *[self._payload([])] * later], first))
             return [(self._sequence, snapshot)]
         return list(enumerate(self._recent, oldest))[first - oldest :]
 
@@ -235,7 +285,7 @@ def split_address(address: str) -> tuple[str, str]:
 
 @contextlib.contextmanager
 def _bind(
-    context: zmq.Context[zmq.Socket[bytes]], kind: int, address: str
+    context: zmq.Context[zmq.Socket[bytes]], kind: int, address: str, unsent_per_peer: int
 ) -> Iterator[tuple[zmq.Socket[bytes], str]]:
     scheme, place = split_address(address)
     # libzmq's own bind would delete whatever is at the path, a user's file included.
@@ -244,7 +294,7 @@ def _bind(
         if scheme == "tcp":
             address = f"tcp://{host_and_port(listener)}"
         socket.setsockopt(zmq.LINGER, 0)
-        socket.setsockopt(zmq.SNDHWM, _UNSENT_PER_PEER)
+        socket.setsockopt(zmq.SNDHWM, unsent_per_peer)
         socket.setsockopt(zmq.MAXMSGSIZE, 4096)
         listener.setblocking(False)
         socket.setsockopt(zmq.USE_FD, os.dup(listener.fileno()))

@@ -1,4 +1,4 @@
-"""Listening sockets for the feeds that have no key: cache events and metrics."""
+"""Listening sockets for what is not trpc: cache events, metrics and HTTP."""
 
 import contextlib
 import errno
@@ -23,13 +23,17 @@ def split_host_and_port(host_and_port: str, purpose: str) -> tuple[str, int]:
     return "0.0.0.0" if host == "*" else host.strip("[]"), int(port)
 
 
-@contextlib.contextmanager
-def listen_tcp(host_and_port: str, purpose: str) -> Iterator[socket.socket]:
+def bind_tcp(host_and_port: str, purpose: str) -> socket.socket:
     host, port = split_host_and_port(host_and_port, purpose)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with _naming(purpose, host_and_port):
-        listener = socket.create_server((host, port), family=family)
-    with listener:
+        return socket.create_server((host, port), family=family)
+
+
+@contextlib.contextmanager
+def listen_tcp(host_and_port: str, purpose: str) -> Iterator[socket.socket]:
+    """For a feed that has no key."""
+    with bind_tcp(host_and_port, purpose) as listener:
         if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             logger.warning(
                 "Anyone who can reach %s can read the %s, which have no key", host_and_port, purpose

@@ -7,7 +7,7 @@ from functools import partial
 from .._tasks import background
 from .._worker.service import RpcWorker
 from .blocks import publish_blocks
-from .kv_events import serve_kv_events
+from .kv_events import Format, serve_kv_events
 from .records import for_each_record
 
 
@@ -17,6 +17,8 @@ async def telemetry(
     *,
     kv_events: str | None = None,
     kv_replay: str | None = None,
+    kv_topic: str = "",
+    kv_format: Format = "array",
     metrics: str | None = None,
 ) -> AsyncIterator[dict[str, str]]:
     """Publish a loaded worker's events and metrics, and yield each feed's real address."""
@@ -31,7 +33,8 @@ async def telemetry(
                     f"cannot publish the cache events of {info['model']}: give its engine an "
                     "info() method that reports block_size"
                 )
-            sink = await stack.enter_async_context(serve_kv_events(kv_events, kv_replay))
+            serving = serve_kv_events(kv_events, kv_replay, topic=kv_topic, format=kv_format)
+            sink = await stack.enter_async_context(serving)
             events = worker.fetch_kv_cache_events_loop_async()
             followers.append(partial(publish_blocks, events, sink, block_size=block_size))
             addresses["kv-events"] = sink.address

@@ -125,6 +125,15 @@ class Router:
                 return token_ids
 
     @trpc.endpoint
+    async def token_bytes(self, token_ids: list[int]) -> list[bytes]:
+        """The bytes that each token stands for, from the least busy worker."""
+        attempts = self._attempts_for(frozenset())
+        while True:
+            with attempts.borrow() as link:
+                found: list[bytes] = await link.client.token_bytes(token_ids)
+                return found
+
+    @trpc.endpoint
     async def update_weights(
         self, weights: Update, *, version: WeightsVersion | None = None
     ) -> WeightsVersion:

@@ -6,6 +6,7 @@ from typing import Any
 from .._types import Prompt, plain
 from .._validation import check_token_ids, size_of
 from .chat import render_chat
+from .token_bytes import bytes_of_tokens
 
 # Text that could never fit the context is refused unread.
 _MAX_CHARACTERS_PER_TOKEN = 128
@@ -80,6 +81,10 @@ class Tokenizer:
             token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
         return text
+
+    def token_bytes(self, token_ids: list[int]) -> list[bytes]:
+        check_token_ids("the tokens", token_ids, self._vocab_size)
+        return bytes_of_tokens(self._tokenizer, token_ids)
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         token_ids: list[int] = self._tokenizer.encode(

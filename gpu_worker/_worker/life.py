@@ -10,7 +10,7 @@ import logging
 import math
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Literal, Protocol, Self
 
 import anyio
 
@@ -32,6 +32,16 @@ logger = logging.getLogger("gpu_worker")
 _CLOSE_TIMEOUT = 10.0
 _SHORT_CLOSE_TIMEOUT = 0.2
 _BUILTIN_FATAL_TIMEOUT = 600.0
+
+
+class Server(Protocol):
+    """A `trpc.Server`, or a front end for another protocol."""
+
+    @property
+    def address(self) -> str: ...
+    def shutdown_nowait(self, grace: float = 0) -> None: ...
+    def fail(self, error: BaseException) -> None: ...
+    async def wait_closed(self) -> None: ...
 
 
 class WorkerLife:
@@ -56,7 +66,7 @@ class WorkerLife:
         self._close_timeout = _CLOSE_TIMEOUT
         self._state = EngineState()
         self._calls = CallCounter(self._state)
-        self._servers: list[trpc.Server] = []
+        self._servers: list[Server] = []
 
     async def __aenter__(self) -> Self:
         if self._phase != "new":
@@ -145,7 +155,7 @@ class WorkerLife:
             with anyio.move_on_after(limit - busy):
                 await self._ending.wait()
 
-    async def _end_after(self, servers: list[trpc.Server]) -> None:
+    async def _end_after(self, servers: list[Server]) -> None:
         # Handlers need the engine's thread to wind up: a generator's `finally` runs there.
         for server in servers:
             await server.wait_closed()
@@ -164,7 +174,8 @@ class WorkerLife:
         self._settled.set()
 
     def _on_report(self, report: Report) -> None:
-        self._requests.deliver(report.news or {})
+        if report.news is not None:
+            self._requests.deliver(report.news, (report.stats or {}).get("numQueuedRequests", 0))
         if report.stats is not None:
             report.stats.setdefault("numGeneratedTokens", self._requests.generated_tokens)
         self._state.update(report.stats, report.events)
@@ -202,7 +213,10 @@ class WorkerLife:
         self._state.close(self._fault)
 
     def _attach(self, server: trpc.Server) -> None:
-        """A fatal error is to fail `server`."""
+        self._add_server(server)
+
+    def _add_server(self, server: Server) -> None:
+        """A fatal error is to fail `server`, and `shutdown` is to stop it."""
         self._servers.append(server)
         if self._phase == "ended" and self._fault is not None:
             server.fail(self._fault)
@@ -228,7 +242,7 @@ class WorkerLife:
                 raise self._end_error
         self._check_ready()
 
-    def _shut_down(self, servers: list[trpc.Server]) -> None:
+    def _shut_down(self, servers: list[Server]) -> None:
         for server in servers:
             server.shutdown_nowait()
         if self._phase in ("loading", "ready"):

@@ -7,28 +7,16 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
 
 from .._engine.loaded import LoadedEngine
 from .._engine.thread import EngineThread, Job
 from .._tasks import Wakeup
-from .._types import Delta, FinishReason, GenerationRequest, RequestId, WeightsVersion
+from .._types import Delta, GenerationRequest, RequestId, WeightsVersion
+from .progress import Progress
 
 News = tuple[RequestId, Delta | BaseException]
 # Makes the request for the engine, on its thread, under the id that it is given.
 Prepare = Callable[[LoadedEngine, int], GenerationRequest]
-
-
-class Progress(NamedTuple):
-    """What one step did for one request. Times are in seconds."""
-
-    prompt_tokens: int
-    cached_tokens: int
-    new_tokens: int
-    first: bool
-    since_previous: float
-    since_arrival: float
-    finish_reason: FinishReason | None
 
 
 class Mailbox:
@@ -78,16 +66,14 @@ class _Request:
     client_id: RequestId
     mailbox: Mailbox
     admission: Job = field(init=False)
-    prompt_tokens: int = 0
-    arrived: float = field(default_factory=time.monotonic)
-    last_news: float | None = None
+    progress: Progress = field(default_factory=Progress)
 
 
 class RequestTable:
     """Lives on the event loop. The engine sees only ids made here, so readers' ids cannot clash."""
 
     def __init__(self, thread: EngineThread, max_unread: int) -> None:
-        self.observers: list[Callable[[Progress], None]] = []
+        self.observers: list[Callable[[Progress, Delta], None]] = []
         self.generated_tokens = 0
         self.weights_version: WeightsVersion | None = None
         self._thread = thread
@@ -95,6 +81,9 @@ class RequestTable:
         self._live: dict[RequestId, _Request] = {}
         # During a pause, the live requests that the engine has not been given yet, in order.
         self._held: dict[RequestId, _Request] | None = None
+        # For the observers: when each request that the engine has not begun was given to it.
+        self._queued: dict[RequestId, float] = {}
+        self._last_step_ended = 0.0
         self._request_ended = Wakeup()
         self._ids = itertools.count()
         self._steps = itertools.count()
@@ -147,8 +136,11 @@ class RequestTable:
             self._drop(request)
             request.mailbox.put(step, (request.client_id, error))
 
-    def deliver(self, news: Mapping[RequestId, Delta | Exception]) -> None:
+    def deliver(self, news: Mapping[RequestId, Delta | Exception], queued: int) -> None:
+        """Hand out a step's results. After it, the engine had `queued` requests yet to begin."""
         step = next(self._steps)
+        if self._queued:
+            self._note_who_began(news, queued)
         for engine_id, item in news.items():
             request = self._live.get(engine_id)
             if request is None:
@@ -160,7 +152,9 @@ class RequestTable:
                     item = replace(item, weights_version=self.weights_version)
                 self.generated_tokens += len(item.token_ids)
                 if self.observers:
-                    self._observe(request, item)
+                    request.progress.advance(item)
+                    for observer in self.observers:
+                        observer(request.progress, item)
                 if item.finish_reason is not None:
                     self._forget(request)
                 elif request.mailbox.unread >= self._max_unread:
@@ -172,12 +166,17 @@ class RequestTable:
             request.mailbox.put(step, (request.client_id, item))
 
     def _admitted(self, request: _Request, _: None, error: BaseException | None) -> None:
-        if error is not None and request.engine_id in self._live:
+        if request.engine_id not in self._live:
+            return
+        if error is not None:
             self._forget(request)
             request.mailbox.put(next(self._steps), (request.client_id, error))
+        elif self.observers:
+            self._queued[request.engine_id] = time.monotonic()
 
     def _forget(self, request: _Request) -> None:
         del self._live[request.engine_id], request.mailbox.requests[request.client_id]
+        self._queued.pop(request.engine_id, None)
         self._request_ended.notify()
 
     def _drop(self, request: _Request) -> None:
@@ -188,23 +187,16 @@ class RequestTable:
             abort = Job(lambda engine: engine.abort_request(request.engine_id), fatal=True)
             self._thread.post(abort)
 
-    def _observe(self, request: _Request, delta: Delta) -> None:
-        now = time.monotonic()
-        previous, request.last_news = request.last_news, now
-        progress = Progress(
-            prompt_tokens=request.prompt_tokens,
-            cached_tokens=delta.cached_tokens,
-            new_tokens=len(delta.token_ids),
-            first=previous is None,
-            since_previous=now - (request.arrived if previous is None else previous),
-            since_arrival=now - request.arrived,
-            finish_reason=delta.finish_reason,
-        )
-        for observer in self.observers:
-            observer(progress)
+    def _note_who_began(self, news: Mapping[RequestId, object], queued: int) -> None:
+        """An engine tells only how many requests it has queued. Take those to be the latest."""
+        began = list(itertools.islice(self._queued, max(0, len(self._queued) - queued)))
+        for engine_id in [*began, *news]:
+            if (admitted := self._queued.pop(engine_id, None)) is not None:
+                self._live[engine_id].progress.began = max(admitted, self._last_step_ended)
+        self._last_step_ended = time.monotonic()
 
 
 def _admit(request: _Request, prepare: Prepare, engine: LoadedEngine) -> None:
     prepared = prepare(engine, request.engine_id)
     engine.add_request(prepared)
-    request.prompt_tokens = len(prepared.prompt_token_ids)
+    request.progress.prompt_tokens = len(prepared.prompt_token_ids)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Literal, Unpack
 
 import anyio
+import anyio.to_thread
 
 import trpc
 
@@ -26,23 +27,26 @@ from .._options import (
 from .._staging import Update, refusal_of_updates
 from .._tasks import current_call
 from .._types import Delta, GenerationRequest, Prompt, RequestId, Response, WeightsVersion
-from .._validation import check_type
+from .._validation import check_token_ids, check_type
 from .life import WorkerLife
 from .pacer import Pacer
+from .progress import Progress
 from .prompts import TokenizerThreads, check_chat, token_ids_of
-from .requests import Mailbox, News, Progress
+from .requests import Mailbox, News
 from .serving import DEFAULT_GRACE, run_rank
 from .state import EngineState, EventReader
 from .updates import Updater
 
 # An engine's own endpoint of one of these names takes the place of the worker's.
 REPLACEABLE_ENDPOINTS = UPDATE_ENDPOINTS | {
+    "token_bytes",
     "fetch_capabilities",
     "fetch_stats_wait_async",
     "fetch_kv_cache_events_wait_async",
 }
 # Once the engine has been busy for this long, `info` answers with what it last said.
 _INFO_SECONDS = 1.0
+_MAX_TOKEN_BYTES = 1024
 
 
 class _Connection:
@@ -146,7 +150,7 @@ class RpcWorker(WorkerLife):
         return {**trpc.endpoints(self), **self._engine_endpoints}
 
     def _observe(
-        self, on_progress: Callable[[Progress], None], on_call: Callable[[str, float], None]
+        self, on_progress: Callable[[Progress, Delta], None], on_call: Callable[[str, float], None]
     ) -> None:
         self._requests.observers.append(on_progress)
         self._calls.observers.append(on_call)
@@ -281,6 +285,21 @@ class RpcWorker(WorkerLife):
             job = partial(token_ids_of, prompt, chat_options)
             token_ids = await self._thread.call(job, changes_state=False)
         return token_ids
+
+    @trpc.endpoint
+    async def token_bytes(self, token_ids: list[int]) -> list[bytes]:
+        """The UTF-8 bytes that each of up to 1,024 tokens stands for, special ones included."""
+        self._check_ready()
+        check_type("token_ids", token_ids, list, tuple)
+        if len(token_ids) > _MAX_TOKEN_BYTES:
+            raise ValueError(f"token_bytes takes {_MAX_TOKEN_BYTES} ids, not {len(token_ids)}")
+        check_token_ids("token_ids", token_ids, 1 << 32)
+        if (tokenizer := self._loaded.shared_tokenizer) is not None:
+            return await anyio.to_thread.run_sync(tokenizer.token_bytes, token_ids)
+        found: list[bytes] = await self._thread.call(
+            lambda engine: engine.token_bytes(token_ids), changes_state=False
+        )
+        return found
 
     @trpc.endpoint
     @spelling_out_options

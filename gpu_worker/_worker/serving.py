@@ -1,8 +1,8 @@
 """The life of a serving process: load, bind, serve until SIGTERM, drain."""
 
 import signal
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,7 +11,7 @@ import anyio
 import trpc
 
 from .._engine.ranks import TorchrunRanks
-from .life import WorkerLife
+from .life import Server, WorkerLife
 
 Worker = TypeVar("Worker", bound=WorkerLife)
 
@@ -21,56 +21,68 @@ _CLOSE_TIMEOUT = 0.4
 
 
 async def serve_until_sigterm(
-    server: trpc.Server,
-    *,
+    *servers: Server,
     grace: float,
-    on_ready: Callable[[trpc.Server], object] | None = None,
+    on_ready: Callable[[Server], object] | None = None,
     on_drain: Callable[[], object] | None = None,
 ) -> None:
-    """Return when the server has closed. SIGTERM gives running calls `grace` seconds to finish.
+    """Return when all servers have closed. SIGTERM gives running calls `grace` seconds to finish.
 
-    `on_ready` is called once SIGTERM is safe to send. `on_drain` should end the streams that would
-    never finish by themselves.
+    `on_ready` is called for each once SIGTERM is safe to send. `on_drain` should end the streams
+    that would never finish by themselves.
     """
 
     async def drain_on_sigterm() -> None:
         await anext(signals)
         if on_drain is not None:
             on_drain()
-        server.shutdown_nowait(grace)
+        for server in servers:
+            server.shutdown_nowait(grace)
         await anext(signals)  # A second one ends the grace.
-        server.shutdown_nowait()
+        for server in servers:
+            server.shutdown_nowait()
 
     with anyio.open_signal_receiver(signal.SIGTERM) as signals:
         if on_ready is not None:
-            on_ready(server)
+            for server in servers:
+                on_ready(server)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(drain_on_sigterm)
-            await server.wait_closed()
+            for server in servers:
+                await server.wait_closed()
             tasks.cancel_scope.cancel()
 
 
 async def serve_worker(
     worker: Worker,
-    address: str,
+    address: str | None,
     *,
+    front_ends: Sequence[Callable[[Worker], Any]] = (),
     grace: float = DEFAULT_GRACE,
     beside: Callable[[Worker], AbstractAsyncContextManager[object]] | None = None,
-    on_ready: Callable[[trpc.Server], object] | None = None,
+    on_ready: Callable[[Server], object] | None = None,
     **serve_options: Any,
 ) -> None:
-    """`beside(worker)` is entered after the load and left after the server has closed."""
+    """`beside(worker)` is entered after the load and left after the servers have closed.
+
+    Each of `front_ends` makes a `FrontEnd`, which serves beside `address` or in its place.
+    """
     serve_options.setdefault("close_timeout", _CLOSE_TIMEOUT)
-    await _check_address(address, serve_options)
+    if address is not None:
+        await _check_address(address, serve_options)
     worker._owns_process = True
-    async with worker:
+    async with worker, AsyncExitStack() as stack:
         await worker._load()
-        async with beside(worker) if beside else nullcontext():
-            async with trpc.serve(worker._all_endpoints(), address, **serve_options) as server:
-                worker._attach(server)
-                await serve_until_sigterm(
-                    server, grace=grace, on_ready=on_ready, on_drain=worker._drain
-                )
+        if beside is not None:
+            await stack.enter_async_context(beside(worker))
+        blocks = [front_end(worker).running() for front_end in front_ends]
+        if address is not None:
+            blocks.insert(0, trpc.serve(worker._all_endpoints(), address, **serve_options))
+        servers = []
+        for block in blocks:
+            servers.append(await stack.enter_async_context(block))
+            worker._add_server(servers[-1])
+        await serve_until_sigterm(*servers, grace=grace, on_ready=on_ready, on_drain=worker._drain)
 
 
 async def _check_address(address: str, serve_options: dict[str, Any]) -> None:
@@ -82,7 +94,7 @@ async def _check_address(address: str, serve_options: dict[str, Any]) -> None:
             pass
 
 
-def run_rank(worker: WorkerLife, address: str, **options: Any) -> None:
+def run_rank(worker: WorkerLife, address: str | None, **options: Any) -> None:
     """Block for the life of this rank. Rank 0 runs `serve_worker` with `options`."""
     ranks = worker._ranks
     if isinstance(ranks, TorchrunRanks) and ranks.rank != 0:

@@ -81,7 +81,7 @@ def test_the_official_client_gets_whole_answers_and_the_model(client, llm, tiny_
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"temperature": -1}, "temperature"), ({"n": 2}, "not supported: n")]
+    ("options", "message"), [({"temperature": -1}, "temperature"), ({"n": 200}, "n: .* 128")]
 )
 def test_a_bad_request_is_a_400(client, options, message):
     import openai

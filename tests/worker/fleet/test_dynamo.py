@@ -80,3 +80,14 @@ async def test_dynamo_reports_the_true_overlap_early_late_after_evictions_and_a_
                 await run(worker, PROMPTS[1])
                 await check("early", [2, 6, 0, 0])
                 await check("late", [2, 6, 0, 0])
+
+
+async def test_dynamo_also_reads_the_replay_that_llm_d_gets():
+    any_port = "tcp://127.0.0.1:0"
+    serving = gpu_worker.serve_kv_events(any_port, any_port, topic="kv@pod@model", format="map")
+    async with serving as sink, trpc.spawn(DynamoSelector, env={"DYN_LOG": "error"}) as dynamo:
+        sink.publish_stored(0, PROMPTS[0], [BLOCK] * 6, [*range(1, 7)], None, None)
+        for _ in range(1100):  # More batches than are kept.
+            sink.publish_removed(0, [6])
+        await dynamo.subscribe("late", BLOCK, sink.address, sink.replay_address)
+        assert await dynamo.overlaps("late", PROMPTS, [5, 2, 0, 0]) == [5, 2, 0, 0]

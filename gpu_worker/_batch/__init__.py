@@ -1,0 +1,1 @@
+"""The files of a batch job: the prompts that users hand us, and the answers that we store."""
