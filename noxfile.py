@@ -60,7 +60,8 @@ def check(session: nox.Session) -> None:
         session.run("ruff", "format", "--check", ".", "nox")
         session.run("mypy")
         session.run("lint-imports")
-    session.run("pytest", *session.posargs)
+    # A file stays in one process, so that its models and servers start once.
+    session.run("pytest", *(session.posargs or ["--numprocesses=2", "--dist=loadfile"]))
 
 
 @nox.session
