@@ -155,7 +155,7 @@ def lm_eval(session: nox.Session) -> None:
 @nox.session
 def dynamo(session: nox.Session) -> None:
     """NVIDIA Dynamo's front end with two workers, with no network but loopback."""
-    # Its simulator is not on PyPI, and the front end runs without it.
+    # Its simulator comes from NVIDIA's own index, and the front end runs without it.
     session.install("--no-deps", "ai-dynamo==1.6.1")
     needed = [r for r in requirements_of(session, "ai-dynamo") if not r.startswith("aisimulate")]
     install(session, *needed, "openai", *PYTEST, extras="worker,dynamo")
