@@ -93,13 +93,15 @@ def _containers(inner):
     )
 
 
-values = st.recursive(
+def nested(innermost):
+    return st.recursive(innermost, _containers, max_leaves=8)
+
+
+values = nested(
     st.one_of(
         keys,
         st.binary().map(bytearray),
         st.sets(keys, max_size=3),
         st.lists(st.floats(), max_size=3).map(np.array),
-    ),
-    _containers,
-    max_leaves=8,
+    )
 )

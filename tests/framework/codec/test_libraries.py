@@ -11,10 +11,13 @@ import numpy as np
 import PIL.Image
 import pydantic
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import trpc
 
-from .trips import encode, trip
+from .strategies import nested
+from .trips import encode, exactly, seeded, trip
 
 pytestmark = pytest.mark.usefixtures("own_registry")
 T = TypeVar("T")
@@ -103,6 +106,32 @@ def test_register_takes_a_librarys_class_and_those_that_its_fields_name(value):
     trpc.register(type(value))
     for arrived in (trip(value), trip([value] * 20)[-1], trip(value, features=())):
         assert (type(arrived), arrived, repr(arrived)) == (type(value), value, repr(value))
+
+
+def test_a_librarys_objects_arrive_as_themselves_inside_any_container():
+    for cls in (Chat, Page[Message], Ids, Spans, Limits):
+        trpc.register(cls)
+    counts = st.integers(0, 2**40)
+    messages = st.builds(Message, role=st.just(Role.USER), content=st.text(min_size=1))
+    spans = st.builds(Span, counts, note=st.text() | st.just(msgspec.UNSET))
+    limits = st.builds(Limit, counts)
+    objects = st.one_of(
+        messages,
+        spans,
+        limits,
+        st.builds(Chat, messages=st.lists(messages), stop=st.tuples(st.text())),
+        st.builds(Page[Message], items=st.lists(messages)),
+        st.builds(Ids, st.lists(counts)),
+        st.builds(Spans, spans=st.lists(spans), raw=st.binary()),
+        st.builds(Limits, st.lists(limits)),
+    )
+
+    @seeded(60)
+    @given(nested(objects))
+    def check(value):
+        assert exactly(trip(value)) == exactly(value)
+
+    check()
 
 
 def test_a_model_remembers_which_fields_were_set():

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import trpc
 
 from ..probe import Probe, client_of
+from .strategies import nested
 from .trips import encode, exactly, seeded, trip
 
 torch = pytest.importorskip("torch", reason="needs the extra `worker`")
@@ -133,6 +134,29 @@ def test_the_small_values_that_come_with_tensors_arrive_as_themselves():
     values += [torch.device("cuda"), torch.device("cuda:3"), torch.device("meta")]
     values += [tensor.topk(2), tensor.max(0), tensor.sort(), torch.linalg.svd(tensor)]
     assert exactly(trip(values)) == exactly(values)
+
+
+_tensors = st.builds(
+    lambda size, dtype: (torch.arange(size) % 7).to(dtype),
+    st.sampled_from([1, 5, 3000]),
+    st.sampled_from([torch.int64, torch.bfloat16, torch.float32]),
+)
+
+
+@seeded(60)
+@given(
+    nested(
+        st.one_of(
+            _tensors,
+            _tensors.map(torch.sort),
+            st.lists(st.integers(0, 2**40), max_size=3).map(torch.Size),
+            st.sampled_from([*DENSE_DTYPES, torch.sparse_coo, torch.channels_last]),
+            st.sampled_from(["cpu", "cuda", "cuda:3", "meta"]).map(torch.device),
+        )
+    )
+)
+def test_torchs_values_arrive_as_themselves_inside_any_container(value):
+    assert exactly(trip(value)) == exactly(value)
 
 
 def test_a_state_dict_keeps_the_versions_of_its_modules():
