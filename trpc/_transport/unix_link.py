@@ -11,7 +11,7 @@ import socket
 import struct
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 
 from .._codec import Block
 from .._errors import ProtocolError
@@ -53,6 +53,7 @@ class UnixLink(Link):
         self._budget = budget
         self._readable = runtime.watch(sock.fileno())
         self._writable = runtime.watch(sock.fileno(), write=True)
+        self._peer_watch = ExitStack()
         self._pool: Pool | None = None
         self._mappings = Mappings(runtime, self._send_return)
         self._unsent: deque[tuple[bytes | memoryview, int | None]] = deque()
@@ -121,6 +122,7 @@ class UnixLink(Link):
     def _release(self) -> None:
         self._readable.close()
         self._writable.close()
+        self._peer_watch.close()
         self._stop_writing()
         if self._pool is not None:
             self._pool.close()
@@ -133,13 +135,13 @@ class UnixLink(Link):
 
     async def _watch_peer(self, task: Task) -> None:
         """A child that C code forked may hold the peer's socket open after the peer has died."""
-        if (pidfd := open_pidfd(self._peer_pid)) is None:
+        if self.is_closed or (pidfd := open_pidfd(self._peer_pid)) is None:
             return
-        try:
-            await self._runtime.wait_ready(pidfd)
-        finally:
-            os.close(pidfd)
-        self._end_stream(ConnectionResetError("the peer's process has ended"))
+        # This task ends a turn after the link, and a closed link must hold no descriptor.
+        self._peer_watch.callback(os.close, pidfd)
+        await self._peer_watch.enter_context(closing(self._runtime.watch(pidfd))).wait()
+        if not self.is_closed:
+            self._end_stream(ConnectionResetError("the peer's process has ended"))
 
     def _end_stream(self, reason: OSError) -> None:
         """The reader gets what has already arrived, and then this error."""
