@@ -1,10 +1,12 @@
 import asyncio
+import time
 from contextlib import asynccontextmanager
 
 import anyio
 import pytest
 
 import trpc
+from trpc._runtime import current_runtime
 
 from .journal import Journal
 from .marks import on_unix_and_ipc
@@ -68,6 +70,20 @@ async def test_a_scopes_deadline_is_a_cancellation_and_never_an_rpc_timeout(back
                     await collect(stream)
             assert call_scope.cancelled_caught
             assert stream_scope.cancelled_caught
+
+
+@on_asyncio
+async def test_a_timeout_yields_to_a_scopes_deadline_although_the_loop_stalls(backend):
+    def stall():
+        end = time.monotonic() + 0.015
+        while time.monotonic() < end:
+            pass
+
+    for step in range(20):
+        with anyio.move_on_after(step / 10_000) as scope:
+            asyncio.get_running_loop().call_soon(stall)
+            await current_runtime().yield_to_deadline()
+        assert scope.cancelled_caught
 
 
 @pytest.mark.parametrize("verb", ["await", "one way", "async with"])

@@ -172,7 +172,8 @@ class Runtime(ABC):
 
         The server's report of that same deadline can come first, since timers are only so exact.
         """
-        if (left := self.time_left()) < _TIMER_SLACK:
+        # After a stall, uvloop can run our timer before the scope's, so one wait may not do.
+        while (left := self.time_left()) < _TIMER_SLACK:
             await self.waiter().wait(max(left, 0) + _TIMER_SLACK)
 
     def runs_in_this_thread(self) -> bool:
