@@ -224,7 +224,7 @@ async def _run_locally(job: Callable[[], Any]) -> Any:
     runtime, thread = current_runtime(), ThreadJob(job)
     start_thread("batch", thread.run_and_finish)
     # The next batch must not start beside this one, even if all of its callers have left.
-    await runtime.shielded(lambda: thread.wait(runtime))
+    await thread.see_through(runtime)
     return thread.result()
 
 

@@ -23,7 +23,7 @@ from ._errors import ProtocolError
 from ._failures import describe
 from ._limits import MIB
 from ._options import Settings
-from ._protocol import Code, Session, events
+from ._protocol import Code, Failure, Session, events
 from ._runtime import Condition, Nursery, Runtime, Task, Waiter
 from ._stream import Inlet
 from ._transport import Arrival, Link
@@ -66,13 +66,10 @@ class Connection(ABC, Generic[S]):
         self.heard_at = 0.0  # when the last frame came
         self.changed = Condition()
         self.outlets: dict[int, StreamSender] = {}
+        self.inlets: dict[int, Inlet] = {}
         self._settings = settings
         self._sender: Waiter | None = None
         self._is_flush_due = False
-
-    @abstractmethod
-    def on_event(self, event: events.Event) -> Awaitable[None] | None:
-        """It may return something that the reader must await before it reads on."""
 
     @abstractmethod
     def malformed(self, error: ProtocolError) -> Exception:
@@ -108,11 +105,13 @@ class Connection(ABC, Generic[S]):
         for outlet in list(self.outlets.values()):
             outlet.close()
 
+    def say_goodbye(self, failure: Failure) -> None:
+        self.session.say_goodbye(failure)
+        self.flush()
+
     def drop(self, error: Exception) -> None:
         """Hang up on a peer that cannot be trusted any further, and tell it why."""
-        message = f"the peer dropped the connection: {error}"
-        self.session.say_goodbye(describe(Code.PROTOCOL, message))
-        self.flush()
+        self.say_goodbye(describe(Code.PROTOCOL, f"the peer dropped the connection: {error}"))
         self.close(error)
 
     def flush(self, *, may_copy: bool = False) -> None:
@@ -160,16 +159,26 @@ class Connection(ABC, Generic[S]):
         grant = partial(self.runtime.run, self._grant, id)
         inlet.gpu_decoder = self.decoder if self.decoder.is_for_gpu else None
         inlet.attach(self.decode, grant, items, limits.max_stream_bytes)
+        self.inlets[id] = inlet
+
+    def on_event(self, event: events.Event) -> Awaitable[None] | None:
+        """Each end adds its own. It may return something that the reader must await first."""
+        match event:
+            case events.Items():
+                self.inlets[event.id].put(event.payloads)
+            case events.Credit() if event.id in self.outlets:
+                self.outlets[event.id].changed.notify()
+            case events.Room():
+                self.on_room()
+            case events.Ready():
+                self.on_ready()
+        return None
 
     def on_ready(self) -> None:
         session, settings = self.session, self._settings
         self.encoder = Encoder(session.limits, session.features, settings.admitted)
         self.decoder = Decoder(session.limits, settings.tensor_device, settings.admitted)
         self.device_queue = DeviceQueue(self.runtime) if self.decoder.is_for_gpu else None
-
-    def on_credit(self, id: int) -> None:
-        if (outlet := self.outlets.get(id)) is not None:
-            outlet.changed.notify()
 
     def on_room(self) -> None:
         for outlet in self.outlets.values():

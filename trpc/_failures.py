@@ -79,14 +79,14 @@ def _decode_cause(failure: Failure) -> BaseException | None:
     return cause if isinstance(cause, BaseException) else None
 
 
-def to_error(failure: Failure, *, was_sent: bool = True) -> RPCError:
+def to_error(failure: Failure, *, may_have_run: bool = True) -> RPCError:
     """A fresh error each time, so that callers do not share a traceback."""
     code, message, trace, _ = failure
     cause = _decode_cause(failure)
     if code in (Code.CANCELLED, Code.REFUSED):
-        return RPCCancelled(message, may_have_run=was_sent and code == Code.CANCELLED)
+        return RPCCancelled(message, may_have_run=may_have_run and code == Code.CANCELLED)
     if code in (Code.FAILED, Code.PROTOCOL):
-        return RPCConnectionLost(message, cause, trace, may_have_run=was_sent)
+        return RPCConnectionLost(message, cause, trace, may_have_run=may_have_run)
     if code == Code.OVERLOADED:
         return overloaded(message)
     return _ERRORS.get(code, RPCRemoteError)(message, cause, trace)

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import AsyncIterable, Generator
 from concurrent.futures import Future, InvalidStateError
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import suppress
 from functools import partial
 from threading import get_ident
 from typing import Any, Self, Unpack
@@ -16,7 +16,7 @@ from .._errors import RPCCancelled, RPCEncodeError
 from .._limits import check_count
 from .._options import ClientOptions, ClientSettings
 from .._protocol import Mode
-from .._runtime import Condition, Runtime, ThreadPool
+from .._runtime import Block, Condition, Runtime, ThreadPool
 from .._stream import Stream, refuse_to_block
 from .._transport import Address
 from .portal import Portal
@@ -109,7 +109,6 @@ def _cancel_if_cancelled(runtime: Runtime, delegate: Delegate, future: Future[An
 
 
 class BlockingCallBuilder(CallBuilder):
-    __slots__ = ()
     _caller: BlockingCaller
 
     def remote(
@@ -166,7 +165,7 @@ class RPCClient(Proxy):
         settings = ClientSettings.parse(merge_key(hmac_key, options) | {"timeout": timeout})
         self._open(client_block(Address.parse(address), settings), num_workers)
 
-    def _open(self, block: AbstractAsyncContextManager[Client], num_workers: int = 4) -> Self:
+    def _open(self, block: Block[Client], num_workers: int = 4) -> Self:
         check_count("num_workers", num_workers)
         self._finishers = ThreadPool("future", num_workers)
         portal = self._portal = Portal("client", block, afterwards=self._finishers.close)

@@ -17,30 +17,23 @@ class ClientBlock(ABC, Generic[AsyncClient]):
 
     def __init__(self, name: str) -> None:
         self._block = Block[Client](f"client of {name}", self._run)
-        self._is_used = False
 
     async def __aenter__(self) -> AsyncClient:
-        return cast(AsyncClient, await self._use().__aenter__())
+        return cast(AsyncClient, await self._block.__aenter__())
 
     async def __aexit__(self, *exc_info: Any) -> bool | None:
         await self._block.__aexit__(*exc_info)
         return None
 
     def __enter__(self) -> RPCClient:
-        self._client = RPCClient.__new__(RPCClient)
-        return self._client._open(self._use())
+        self._client = RPCClient.__new__(RPCClient)._open(self._block)
+        return self._client
 
     def __exit__(self, exc_type: type[BaseException] | None, *exc_info: object) -> None:
         self._client._close(hurry=exc_type is not None)
 
     @abstractmethod
     async def _run(self, nursery: Nursery, block: Block[Client]) -> None: ...
-
-    def _use(self) -> Block[Client]:
-        if self._is_used:
-            raise RuntimeError("this block can be entered only once; make a new one")
-        self._is_used = True
-        return self._block
 
 
 class BorrowedClient(RPCClient):

@@ -8,55 +8,48 @@ import _thread
 import logging
 import os
 import threading
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
-from typing import Generic, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 import anyio
 
-from .._runtime import Backend, Condition, Runtime, current_runtime, run_loop
+from .._runtime import Backend, Block, Job, Runtime, current_runtime, run_loop
 
 logger = logging.getLogger("trpc")
 
 T = TypeVar("T")
 
 
-class Portal(Generic[T]):
-    """The block is left after `stop_nowait`, or when `until` returns if that is given."""
+class Portal(Job[T]):
+    """The block is left once it has stopped: by itself, as a server can, or by `stop_nowait`."""
+
+    _runtime: Runtime | None = None
+    _has_begun = _is_entered = _is_stopping = _is_hurried = _may_leave = _is_joined = False
 
     def __init__(
         self,
         name: str,
-        block: AbstractAsyncContextManager[T],
-        *,
-        until: Callable[[T], Awaitable[None]] | None = None,
-        afterwards: Callable[[], object] | None = None,
+        block: Block[T],
         backend: Backend = "asyncio",
+        afterwards: Callable[[], object] = lambda: None,
     ) -> None:
+        super().__init__()
         self._block = block
-        self._until = until
-        self._afterwards = afterwards
         self._pid = os.getpid()
         # A daemon, so that a program that closes nothing still exits.
         self._thread = threading.Thread(
-            target=self._run, args=(backend,), name=f"trpc {name}", daemon=True
+            target=self._run, args=(backend, afterwards), name=f"trpc {name}", daemon=True
         )
-        self._runtime: Runtime | None = None
-        self._entered: list[T] = []
-        self._error: BaseException | None = None
-        self._has_begun = self._is_stopping = self._is_hurried = self._is_done = False
-        self._is_joined = False
-        self._changed = Condition()
 
     def enter(self) -> T:
         """If this raises, the caller must `close`."""
         # Ctrl-C can break the lock that Thread.start waits with, so a bare thread calls that.
         _thread.start_new_thread(self._start_thread, ())
-        self._changed.block_until(lambda: self._entered or self._is_done)
-        if not self._entered:
+        self.changed.block_until(lambda: self._is_entered or self.is_done)
+        if not self._is_entered:
             self.close()
             raise RuntimeError(f"{self._thread.name} was closed as it started")
-        return self._entered[0]
+        return self._entered
 
     def stop_nowait(self, *, hurry: bool = False) -> None:
         """With `hurry`, the block is left by a cancellation."""
@@ -69,20 +62,18 @@ class Portal(Generic[T]):
         """Stop and wait. It raises what the block raised, once."""
         try:
             self.stop_nowait(hurry=hurry)
-            self.join()
+            self._join()
         except BaseException:
             self.stop_nowait(hurry=True)
-            self.join()
+            self._join()
             raise
-        error, self._error = self._error, None
-        if error is not None:
-            raise error
+        self.result()
 
-    def join(self) -> None:
+    def _join(self) -> None:
         # A thread that has not begun will find that it is to stop, and do nothing.
         is_running = self._has_begun and os.getpid() == self._pid
         if is_running and self._thread is not threading.current_thread():
-            self._changed.block_until(lambda: self._is_done)
+            self.block()
             if not self._is_joined:  # a signal handler must not re-enter Thread.join
                 self._is_joined = True
                 self._thread.join()
@@ -91,38 +82,35 @@ class Portal(Generic[T]):
         try:
             self._thread.start()
         except RuntimeError as error:
-            self._error, self._is_done = error, True
-            self._changed.notify()
+            self.finish(error)
 
-    def _run(self, backend: Backend) -> None:
+    def _run(self, backend: Backend, afterwards: Callable[[], object]) -> None:
         self._has_begun = True
         try:
             if not self._is_stopping:
                 run_loop(backend, self._hold)
         except BaseException as error:
-            self._error = error
-            if self._entered and not self._is_stopping:
+            self.error = error
+            if self._is_entered and not self._is_stopping:
                 logger.exception("the thread %r failed", self._thread.name)
         finally:
-            if self._afterwards is not None:
-                self._afterwards()
-            self._is_done = True
-            self._changed.notify()
+            afterwards()
+            self.finish()
 
     async def _hold(self) -> None:
         with anyio.CancelScope() as self._scope:
-            runtime = self._runtime = current_runtime()
-            self._on_stop()
-            async with self._block as value:
-                self._entered.append(value)
-                self._changed.notify()
-                if self._until is None:
-                    await self._changed.wait_for(lambda: self._is_stopping, runtime)
-                else:
-                    await self._until(value)
+            runtime, block = current_runtime(), self._block
+            self._runtime = runtime
+            if not self._is_stopping:  # from here on, `_on_stop` will hear of it
+                async with block as self._entered:
+                    self._is_entered = True
+                    self.changed.notify()
+                    await block.changed.wait_for(lambda: block.is_done or self._may_leave, runtime)
 
     def _on_stop(self) -> None:
-        is_waiting_for_us = self._entered and self._until is None
-        if self._is_hurried or (self._is_stopping and not is_waiting_for_us):
+        if self._is_entered and not self._is_hurried:
+            # Our task then runs after those of the calls that were posted before this.
+            self._may_leave = True
+            self._block.changed.notify()
+        else:
             self._scope.cancel()
-        self._changed.notify()

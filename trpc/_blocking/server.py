@@ -75,7 +75,7 @@ class RPCServer:
             if self.__portal is None:
                 main = partial(run_server, self.__listener, self.__settings, self.__handlers)
                 block = Block[Server](f"server at {self.address}", main)
-                portal = Portal("server", block, until=Server.wait_closed, backend=self.__backend)
+                portal = Portal("server", block, self.__backend)
                 try:
                     self.__portal = portal
                     self.__server = portal.enter()

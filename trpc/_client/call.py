@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 from .._codec import Parcel, Received
 from .._connection import Connection
 from .._devices import to_device
-from .._limits import LARGE
+from .._limits import LARGE, Limits
 from .._protocol import ClientSession, Mode
 from .._runtime import Runtime, Waiter
 from .._served import Served
@@ -47,7 +47,7 @@ class ClientCall:
     needs_device = False
     #: Where its stream arguments are read: on which loop, if not the client's, and in what context.
     sources_runtime: Runtime | None = None
-    sources_context: Context | None = None
+    sources_context = Context()
     #: The stream arguments that any attempt has begun to read, if middleware can try again.
     spent_sources: list[Any] | None = None
     upload_ids = range(0)
@@ -144,6 +144,10 @@ class Backlog:
 
     def __iter__(self) -> Iterator[ClientCall]:
         return iter([*self._overtaken, *self._in_order])
+
+    def is_overfull(self, limits: Limits) -> bool:
+        is_too_large = self.count > 1 and self.size > limits.max_buffered_bytes
+        return is_too_large or self.count > limits.max_in_flight
 
     def add(self, call: ClientCall) -> None:
         self._in_order[call] = None

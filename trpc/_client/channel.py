@@ -21,7 +21,7 @@ from .._errors import (
     RPCEncodeError,
     RPCError,
 )
-from .._failures import overloaded, summarize, to_error
+from .._failures import overloaded, to_error
 from .._options import ClientSettings
 from .._protocol import Code, Failure, Mode
 from .._runtime import Nursery, Runtime, Task
@@ -60,16 +60,8 @@ class ConnectionStatistics:
     connections_made: int
 
 
-def _lost(message: str, cause: BaseException | None, was_sent: bool) -> RPCError:
-    return RPCConnectionLost(message, cause, may_have_run=was_sent)
-
-
-def _cancelled(message: str, was_sent: bool) -> RPCError:
-    return RPCCancelled(message, may_have_run=was_sent)
-
-
-def _reported(failure: Failure, was_sent: bool) -> RPCError:
-    return to_error(failure, was_sent=was_sent)
+async def _cannot_tell() -> None:
+    """The server is no child of ours."""
 
 
 class Channel(Destination):
@@ -80,20 +72,19 @@ class Channel(Destination):
         nursery: Nursery,
         address: Address,
         settings: ClientSettings,
-        ask_if_dead: AskIfDead | None = None,
+        ask_if_dead: AskIfDead = _cannot_tell,
     ) -> None:
-        super().__init__(nursery, str(address), settings)
+        super().__init__(nursery, str(address), settings, f"the client of {address}")
         self.backlog = Backlog()
-        #: Whether the dialer has ended.
-        self.is_over = False
         #: Whether the server's process has ended, so that it will never be back.
         self.is_gone = False
         #: Called when the server may have ended a call that was cancelled.
-        self.on_room: Callable[[], None] | None = None
+        self.on_room: Callable[[], None] = lambda: None
         self._first_encoder = self.encoder
         self._dialer = make_dialer(address, settings.transport)
         self._ask_if_dead = ask_if_dead
         self._dial_error: OSError | None = None
+        self._is_over = False  # whether the dialer has ended
         self._listeners_reached = 0
         self._should_dial_now = False
         self._is_timing_calls = False
@@ -116,30 +107,23 @@ class Channel(Destination):
         )
 
     def submit(self, call: ClientCall) -> None:
+        if not self._accept(call):
+            return
         end = self.end
-        if call.parent is not None:
-            call.parent.nested_calls.add(call)
-        if self.make_error is not None:
-            call.end(self.make_error(False))
-        elif type(call.payload) is Parcel and call.payload.needs_device:
+        if type(call.payload) is Parcel and call.payload.needs_device:
             call.needs_device = True
-            self.backlog.add(call)
-            self.nursery.start(
-                partial(self._wait_for_device, call, call.payload), "copy from a GPU"
-            )
-            if end is None:
-                self._wait_for_first_connection(call)
+            self.nursery.start(partial(self._copy_from_gpu, call, call.payload), "copy from a GPU")
         elif end is not None and not self.backlog.count and end.can_send(call.size):
             end.send(call)
+            return
+        self.backlog.add(call)
+        if end is None:
+            self._wait_for_first_connection(call)
         else:
-            self.backlog.add(call)
-            if end is None:
-                self._wait_for_first_connection(call)
-            else:
-                end.admit_waiting()
-            is_ready = end is not None and not end.is_closed
-            if not call.block and (is_ready or self._is_backlog_full()):
-                self._refuse_if_waiting(call)
+            end.admit_waiting()
+        is_ready = end is not None and not end.is_closed
+        if is_ready or self.backlog.is_overfull(self.settings.limits):
+            self._refuse_unless_it_may_wait(call)
 
     def cancel(self, call: ClientCall, error: BaseException | None = None) -> None:
         if isinstance(call.connection, ClientEnd):
@@ -150,19 +134,11 @@ class Channel(Destination):
         if self.end is not None:
             self.end.admit_waiting()
 
-    def close(self) -> None:
-        """Fail every call now. The dialer then delivers the one-way calls, and ends."""
-        self._close_with(partial(_cancelled, f"the client of {self.address} was closed"))
-
-    def on_crash(self, error: BaseException) -> None:
-        message = f"the client of {self.address} failed: {summarize(error)}"
-        self._close_with(partial(_lost, message, error))
-
     def give_up(self, death: str) -> None:
         """The server's process has ended, as `death` says."""
         self.is_gone = True
         if self.make_error is None:
-            self._refuse_calls("lose", partial(_lost, death, ChildProcessError(death)))
+            self._lose(death, ChildProcessError(death))
         if self.end is not None:
             self.end.close(ChildProcessError(death))
         self.changed.notify()
@@ -173,12 +149,12 @@ class Channel(Destination):
         timeout = self.settings.connect_timeout if is_first else None
         has_ended = partial(self.changed.wait_for, lambda: self.state in ends or self.is_gone)
         if not await has_ended(runtime, timeout):
-            raise self.no_server_came()
+            raise self._no_server_came()
         if (make_error := self.make_error) is not None:
-            raise make_error(False)
+            raise make_error(may_have_run=False)
 
     async def wait_closed(self) -> None:
-        await self.changed.wait_for(lambda: self.is_over, self.runtime)
+        await self.changed.wait_for(lambda: self._is_over, self.runtime)
 
     def on_ready(self, end: ClientEnd) -> None:
         if not self._take("connect"):
@@ -188,11 +164,10 @@ class Channel(Destination):
         self.changed.notify()
         end.admit_waiting()
         for call in self.backlog:
-            if not call.block:
-                self._refuse_if_waiting(call)
+            self._refuse_unless_it_may_wait(call)
 
     def on_drain(self, failure: Failure) -> None:
-        self._refuse_calls("lose", partial(_reported, failure))
+        self._refuse_calls("lose", partial(to_error, failure))
 
     def linger(self, thread: int | None) -> float:
         """How long to wait for a stopped upload on a thread's loop, which `close` may block."""
@@ -200,13 +175,14 @@ class Channel(Destination):
         # After a loss, the wait would only hold up the next dial.
         return 0 if is_blocked or self.state == "lost" else self.settings.close_timeout
 
-    def no_server_came(self) -> RPCError:
+    def _no_server_came(self) -> RPCError:
         detail = f" ({self._dial_error})" if self._dial_error else ""
         message = (
             f"no server answered at {self.address} within "
             f"connect_timeout={self.settings.connect_timeout:g} s{detail}; is it running?"
         )
-        return _lost(message, self._dial_error or TimeoutError("nobody answered"), False)
+        cause = self._dial_error or TimeoutError("nobody answered")
+        return RPCConnectionLost(message, cause, may_have_run=False)
 
     def _take(self, step: Step) -> bool:
         state = _NEXT_STATE[self.state].get(step)
@@ -216,7 +192,11 @@ class Channel(Destination):
     def _is_closed(self) -> bool:
         return self.state == "closed"
 
+    def _lose(self, message: str, cause: BaseException | None) -> None:
+        self._refuse_calls("lose", partial(RPCConnectionLost, message, cause))
+
     def _close_with(self, make_error: MakeError) -> None:
+        """The dialer then delivers the one-way calls, and ends."""
         if not self._refuse_calls("close", make_error):
             return
         if self.end is None:
@@ -232,7 +212,7 @@ class Channel(Destination):
         self.make_error = make_error
         for call in self.backlog:
             self.backlog.discard(call)
-            call.end(make_error(False))
+            call.end(make_error(may_have_run=False))
         self.changed.notify()
         return True
 
@@ -257,7 +237,7 @@ class Channel(Destination):
         finally:
             self.close()
             self._dialer.close()
-            self.is_over = self.has_dialled = True
+            self._is_over = self.has_dialled = True
             self.changed.notify()
 
     async def _dial(self) -> ClientEnd | None:
@@ -265,23 +245,19 @@ class Channel(Destination):
         try:
             return ClientEnd(self, await self._dialer.dial(self.runtime, self._on_reached))
         except RPCAuthError as error:
-            self._refuse_calls("lose", partial(lambda text, _: RPCAuthError(text), str(error)))
+            self._refuse_calls("lose", lambda text=str(error), **_: RPCAuthError(text))
         except ProtocolError as error:
-            self._refuse_calls("lose", partial(_lost, f"cannot use {self.address}: {error}", None))
+            self._lose(f"cannot use {self.address}: {error}", None)
         except OSError as error:
             self._dial_error = error.with_traceback(None)
             has_left = isinstance(error, ConnectionRefusedError | FileNotFoundError) and (
                 0 < reached_before == self._listeners_reached
             )
-            if (
-                self._ask_if_dead
-                and self.make_error is None
-                and (death := await self._ask_if_dead())
-            ):
-                self._refuse_calls("lose", partial(_lost, death, ChildProcessError(death)))
+            if self.make_error is None and (death := await self._ask_if_dead()):
+                self._lose(death, ChildProcessError(death))
             elif has_left and self.state == "connecting":
                 message = f"the server at {self.address} shut down before it had greeted us"
-                self._refuse_calls("lose", partial(_cancelled, message))
+                self._refuse_calls("lose", partial(RPCCancelled, message))
         self.has_dialled = True
         self.changed.notify()
         return None
@@ -300,13 +276,13 @@ class Channel(Destination):
                 if self._is_closed():
                     await self._deliver_one_way_calls(end)
                 elif end.goodbye is not None:
-                    self._refuse_calls("lose", partial(_reported, end.goodbye))
+                    self.on_drain(end.goodbye)
                 elif end.session.is_ready or isinstance(end.close_reason, ProtocolError):
                     # Calls wait in the backlog for the moment that it takes to find out why.
-                    death = self._ask_if_dead and await self._ask_if_dead()
+                    death = await self._ask_if_dead()
                     message = f"the connection to {self.address} was lost: {end.close_reason}"
                     cause = ChildProcessError(death) if death else end.close_reason
-                    self._refuse_calls("lose", partial(_lost, death or message, cause))
+                    self._lose(death or message, cause)
             finally:
                 if self.make_error is not None:
                     end.fail_calls(self.make_error)
@@ -318,8 +294,7 @@ class Channel(Destination):
     async def _deliver_one_way_calls(self, end: ClientEnd) -> None:
         if end.is_closed or Mode.ONE_WAY not in end.session.calls.values():
             return
-        end.session.say_goodbye(Failure(Code.CANCELLED, "the client was closed"))
-        end.flush()
+        end.say_goodbye(Failure(Code.CANCELLED, "the client was closed"))
         timeout = self.settings.close_timeout
         if not await end.changed.wait_for(lambda: end.is_closed, self.runtime, timeout):
             logger.warning(
@@ -329,7 +304,7 @@ class Channel(Destination):
                 timeout,
             )
 
-    async def _wait_for_device(self, call: ClientCall, payload: Parcel, task: Task) -> None:
+    async def _copy_from_gpu(self, call: ClientCall, payload: Parcel, task: Task) -> None:
         try:
             await wait_for_device(self.runtime, payload)
         except RPCEncodeError as error:
@@ -337,17 +312,10 @@ class Channel(Destination):
         call.needs_device = False
         if self.end is not None:
             self.end.admit_waiting()
-            if not call.block:
-                self._refuse_if_waiting(call)
+            self._refuse_unless_it_may_wait(call)
 
-    def _is_backlog_full(self) -> bool:
-        limits, backlog = self.settings.limits, self.backlog
-        return backlog.count > limits.max_in_flight or (
-            backlog.count > 1 and backlog.size > limits.max_buffered_bytes
-        )
-
-    def _refuse_if_waiting(self, call: ClientCall) -> None:
-        if call.state == "unsent" and not call.needs_device:
+    def _refuse_unless_it_may_wait(self, call: ClientCall) -> None:
+        if not call.block and call.state == "unsent" and not call.needs_device:
             limits = self.end.session.limits if self.end else self.settings.limits
             message = (
                 f"{call.method!r} was not sent: the connection to {self.address} is at "
@@ -371,7 +339,7 @@ class Channel(Destination):
             for call in self.backlog:
                 if now < call.waiting_since + limit:
                     break
-                self.cancel(call, self.no_server_came())
+                self.cancel(call, self._no_server_came())
             else:
                 break
             if now >= call.waiting_since + _WAIT_BEFORE_LOGGING and not self._has_logged_wait:

@@ -30,7 +30,7 @@ class Delegate(Job[Any]):
         self._task: Task | None = None
 
     def start(self) -> None:
-        if (error := self._error_if_closed(was_sent=False)) is not None:
+        if (error := self._error_if_closed(may_have_run=False)) is not None:
             self._end(error)
         elif not self.is_done:
             name = f"call of {self._method!r}"
@@ -51,19 +51,18 @@ class Delegate(Job[Any]):
             if isinstance(error, KeyboardInterrupt):
                 self._channel.runtime.on_crash(error)  # which closes the channel with that cause
             problem = RuntimeError(f"the middleware of {self._method!r} raised {error!r}")
-            self._end(self._error_if_closed(was_sent=True) or problem)
+            self._end(self._error_if_closed(may_have_run=True) or problem)
         else:
             self._end(None)
 
-    def _error_if_closed(self, *, was_sent: bool) -> Exception | None:
-        make_error = self._channel.make_error
-        return make_error(was_sent) if make_error and self._channel.state == "closed" else None
+    def _error_if_closed(self, *, may_have_run: bool) -> Exception | None:
+        make_error = self._channel.make_error if self._channel.state == "closed" else None
+        return make_error(may_have_run=may_have_run) if make_error else None
 
     def _end(self, error: BaseException | None) -> None:
         if not self.is_done:
             on_done, self._on_done, self._task = self._on_done, None, None
             del self._body
-            self.error = error
-            self.finish()
+            self.finish(error)
             if on_done is not None:
                 on_done(self)

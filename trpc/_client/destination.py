@@ -1,9 +1,12 @@
 """Where a client's calls go: one server's channel, or a pool or a group of them."""
 
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import Any, Literal
 
 from .._codec import Decoder, Encoder, Parcel, Received
+from .._errors import RPCCancelled, RPCConnectionLost
+from .._failures import summarize
 from .._options import ClientSettings
 from .._runtime import Condition, Nursery
 from .call import ClientCall
@@ -16,7 +19,8 @@ Arguments = tuple[Any, dict[str, Any], dict[str, Any] | None]  # args, kwargs an
 class Destination(ABC):
     """Its attributes may be read from anywhere. `submit` and `cancel` run on the loop."""
 
-    def __init__(self, nursery: Nursery, address: str, settings: ClientSettings) -> None:
+    def __init__(self, nursery: Nursery, address: str, settings: ClientSettings, name: str) -> None:
+        self._name = name
         self.nursery = nursery
         self.runtime = nursery.runtime
         self.address = address
@@ -40,6 +44,14 @@ class Destination(ABC):
     @abstractmethod
     def cancel(self, call: ClientCall, error: BaseException | None = None) -> None: ...
 
+    def close(self) -> None:
+        """Fail every call now, and begin to stop in good order."""
+        self._close_with(partial(RPCCancelled, f"{self._name} was closed"))
+
+    def on_crash(self, error: BaseException) -> None:
+        message = f"{self._name} failed: {summarize(error)}"
+        self._close_with(partial(RPCConnectionLost, message, error))
+
     def encode(self, call: ClientCall, stream_types: tuple[type, ...]) -> bytes | Parcel:
         return self.encoder.encode_arguments(
             call.method, call.args, call.kwargs, call.metadata, stream_types
@@ -52,3 +64,14 @@ class Destination(ABC):
             return decoder.decode_arguments(payload, [])
         received = Received(payload.body, payload.data_view().toreadonly())
         return decoder.decode_arguments(received, payload.streams)
+
+    @abstractmethod
+    def _close_with(self, make_error: MakeError) -> None: ...
+
+    def _accept(self, call: ClientCall) -> bool:
+        """The first step of `submit`. If it returns False, the call has failed."""
+        if self.make_error is not None:
+            call.end(self.make_error(may_have_run=False))
+        elif call.parent is not None:
+            call.parent.nested_calls.add(call)
+        return self.make_error is None

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import AsyncIterable, Callable
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
@@ -21,8 +21,8 @@ from .upload import Upload
 
 logger = logging.getLogger("trpc")
 
-# Makes the error for one call, given whether that call had been sent.
-MakeError = Callable[[bool], RPCError]
+# Makes a fresh error for one call. It takes one keyword, `may_have_run`.
+MakeError = Callable[..., RPCError]
 
 
 class Owner(Protocol):
@@ -32,7 +32,7 @@ class Owner(Protocol):
     address: str
     settings: ClientSettings
     backlog: Backlog
-    on_room: Callable[[], None] | None
+    on_room: Callable[[], None]
 
     def on_ready(self, end: "ClientEnd") -> None: ...
 
@@ -102,7 +102,7 @@ class ClientEnd(Connection[ClientSession]):
 
     def fail_calls(self, make_error: MakeError) -> None:
         for call in list(self._calls.values()):
-            self.cancel(call, make_error(call.state == "sent"))
+            self.cancel(call, make_error(may_have_run=call.state == "sent"))
 
     def admit_waiting(self) -> None:
         backlog = self._channel.backlog
@@ -122,26 +122,13 @@ class ClientEnd(Connection[ClientSession]):
             self._end_call(event.id, None, event.payload)
             return
         match event:
-            case events.Items():
-                inlet = self._calls[event.id].inlet
-                assert inlet is not None
-                inlet.put(event.payloads)
             case events.End():
                 self._end_call(event.id)
             case events.Error():
                 self._on_error(event.id, event.failure)
-            case events.Credit():
-                self.on_credit(event.id)
             case events.Cancel():
                 self._stop_upload(event.id)
                 self.on_room()
-            case events.Room():
-                self.on_room()
-                if self._channel.on_room is not None:
-                    self._channel.on_room()
-            case events.Ready():
-                self.on_ready()
-                self._channel.on_ready(self)
             case events.Queued() if event.id in self._calls:
                 self._calls[event.id].note_queued(event.is_queued)
             case events.Drain():
@@ -150,10 +137,17 @@ class ClientEnd(Connection[ClientSession]):
                 is_orderly = failure.code in (Code.CANCELLED, Code.REFUSED)
                 self.goodbye = failure if is_orderly else failure._replace(code=Code.FAILED)
                 self.close()
+            case _:
+                super().on_event(event)
+
+    def on_ready(self) -> None:
+        super().on_ready()
+        self._channel.on_ready(self)
 
     def on_room(self) -> None:
         super().on_room()
         self.admit_waiting()
+        self._channel.on_room()
 
     def on_payload_read(self, id: int) -> None:
         super().on_payload_read(id)
@@ -189,6 +183,7 @@ class ClientEnd(Connection[ClientSession]):
         self, id: int, error: BaseException | None = None, reply: bytes | Received | None = None
     ) -> None:
         if (call := self._calls.pop(id, None)) is not None:
+            self.inlets.pop(id, None)
             for upload_id in call.upload_ids:
                 self._stop_upload(upload_id)
             call.end(error, reply)
@@ -196,20 +191,15 @@ class ClientEnd(Connection[ClientSession]):
             self.admit_waiting()
 
     def _start_uploads(self, call: ClientCall, sources: list[Any]) -> None:
-        assert call.sources_context is not None
         if call.spent_sources is not None:
             call.spent_sources += sources
         call.upload_ids = range(call.id + 1, call.id + 1 + len(sources))
         for id, source in zip(call.upload_ids, sources, strict=True):
             outlet = Outlet(self, id, f"an item of a stream passed to {call.method!r}")
             upload = Upload(self.runtime, outlet, source, partial(self._end_upload, call, id))
-            context, loop = call.sources_context.copy(), call.sources_runtime
-            name = f"upload to {call.method!r}"
-            if loop is None and isinstance(source, AsyncIterable):
-                self._uploads[id] = self.nursery.start(upload.run_here, name, context)
-            else:
-                run = partial(upload.run_elsewhere, loop, context, self._channel.linger)
-                self._uploads[id] = self.nursery.start(run, name)
+            run = partial(upload.run, call.sources_runtime, self._channel.linger)
+            name, context = f"upload to {call.method!r}", call.sources_context.copy()
+            self._uploads[id] = self.nursery.start(run, name, context)
 
     def _end_upload(self, call: ClientCall, id: int, error: Exception | None) -> None:
         self._uploads.pop(id, None)  # so that its task is not cancelled in its last moments

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from .._outlet import Outlet
-from .._runtime import Job, Runtime, Task, start_thread
+from .._runtime import Job, Runtime, Task, portable_context, start_thread
 
 logger = logging.getLogger("trpc")
 
@@ -33,35 +33,30 @@ class Upload(Job[None]):
         self._on_end = on_end
         self._guest: Task | None = None
 
-    async def run_here(self, task: Task) -> None:
-        await self._pump(self._runtime, task)
-
-    async def run_elsewhere(
-        self,
-        loop: Runtime | None,
-        context: Context,
-        linger: Callable[[int | None], float],
-        task: Task,
+    async def run(
+        self, loop: Runtime | None, linger: Callable[[int | None], float], task: Task
     ) -> None:
-        """`linger` says how long to wait for a stopped source, given the thread of its loop."""
-        runtime = self._runtime
-        if loop is not None and isinstance(self._source, AsyncIterable):
-            loop.post(self._start_guest, loop, context)
-        else:
+        """`loop` is the caller's, if that is another than ours.
+
+        `linger` says how long to wait for a stopped source, given the thread of its loop.
+        """
+        if not isinstance(self._source, AsyncIterable):
             loop = None
             try:
-                start_thread("upload", partial(context.run, self._pump_in_thread))
+                start_thread("upload", partial(portable_context().run, self._pump_in_thread))
             except RuntimeError as error:  # the system has no thread to give
                 self._end(error)
+        elif loop is not None:
+            loop.post(self._start_guest, loop, portable_context())
+        else:
+            return await self._pump(self._runtime, task)
         try:
-            await self.wait(runtime)
+            await self.wait(self._runtime)
         finally:
             self._outlet.close()
             if loop is not None:
                 loop.post(self._cancel_guest)
-            if not await runtime.shielded(
-                partial(self.wait, runtime, linger(loop.thread if loop else None))
-            ):
+            if not await self.see_through(self._runtime, linger(loop.thread if loop else None)):
                 logger.debug("%r has not ended with its call; it is left behind", self._source)
 
     def _start_guest(self, loop: Runtime, context: Context) -> None:

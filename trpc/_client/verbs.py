@@ -2,7 +2,7 @@
 
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Coroutine, Generator
 from functools import partial
 from typing import Any, Generic, Literal, Protocol, TypeVar, overload
 
@@ -23,24 +23,13 @@ class CallBuilder(Coroutine[Any, Any, Any]):
     It is a coroutine, so that `asyncio.create_task` takes it.
     """
 
-    __slots__ = (
-        "__weakref__",
-        "_args",
-        "_caller",
-        "_coroutine",
-        "_entered",
-        "_guard",
-        "_kwargs",
-        "_method",
-        "_parent",
-    )
+    _coroutine: Coroutine[Any, Any, Any] | None = None
 
     def __init__(self, caller: Caller, method: str, /, *args: Any, **kwargs: Any) -> None:
         self._caller = caller
         self._method = method
         self._args = args
         self._kwargs = kwargs
-        self._coroutine: Coroutine[Any, Any, Any] | None = None
         # Noted now, since `gather` and `wait_for` send it from a task of their own.
         parent = served.get()
         self._parent = parent if parent is not None and parent.is_current() else None
@@ -55,13 +44,13 @@ class CallBuilder(Coroutine[Any, Any, Any]):
         return self._caller.call(self._make(Mode.UNARY)).__await__()
 
     def send(self, value: Any, /) -> Any:
-        return self._resume(self._as_coroutine().send, value)
+        return self._resume("send", value)
 
     def throw(self, *error: Any) -> Any:
-        return self._resume(self._as_coroutine().throw, *error)
+        return self._resume("throw", *error)
 
     def close(self) -> None:
-        self._as_coroutine().close()
+        self._resume("close")
         self._coroutine = None
 
     def remote_async(
@@ -104,17 +93,13 @@ class CallBuilder(Coroutine[Any, Any, Any]):
     async def __aexit__(self, *exc_info: object) -> None:
         self._entered.close()
 
-    def _resume(self, step: Callable[..., Any], *arguments: Any) -> Any:
-        try:
-            return step(*arguments)
-        except BaseException:
-            self._coroutine = None  # so that another task can send the same call again
-            raise
-
-    def _as_coroutine(self) -> Coroutine[Any, Any, Any]:
-        if self._coroutine is None:
-            self._coroutine = self._caller.call(self._make(Mode.UNARY))
-        return self._coroutine
+    def _resume(self, step: str, *arguments: Any) -> Any:
+        """Once the coroutine has ended it is forgotten, so that the call can be sent again."""
+        coroutine = self._coroutine or self._caller.call(self._make(Mode.UNARY))
+        self._coroutine = None
+        awaited = getattr(coroutine, step)(*arguments)
+        self._coroutine = coroutine
+        return awaited
 
     def _make(
         self, mode: int, timeout: float | None = None, block: bool = True, metadata: Metadata = None

@@ -98,10 +98,7 @@ class Group(Supervisor):
         return list(by_place.values()), gather_shares(call.kwargs, kwargs), metadata[0]
 
     def submit(self, call: ClientCall) -> None:
-        if call.parent is not None:
-            call.parent.nested_calls.add(call)
-        if self.make_error is not None:
-            call.end(self.make_error(False))
+        if not self._accept(call):
             return
         queue = self._queues[call.method not in self._plain_methods]
         if not call.block and len(queue) >= (most := self.settings.limits.max_in_flight):
@@ -139,8 +136,8 @@ class Group(Supervisor):
     def _send(self, call: ClientCall, *, needs_turn: bool) -> None:
         for member, channel in zip(self.members, self._channels, strict=True):
             if channel.make_error is not None:  # it drains, or its task has yet to see its death
-                error = channel.make_error(False)
-                call.end(_lost(self._why_lost(member, error), error, False))
+                error = channel.make_error(may_have_run=False)
+                call.end(_lost(self._why_lost(member, error), error, may_have_run=False))
                 return
         broadcast = Broadcast(call, self._channels, self._names, self._on_change)
         self._broadcasts[call] = self._sending = broadcast
@@ -226,7 +223,7 @@ class Group(Supervisor):
                     self.runtime,
                 )
                 if channel.make_error is not None:
-                    self._lose_rank(member, channel.make_error(False))
+                    self._lose_rank(member, channel.make_error(may_have_run=False))
                 self._set_state(member, "draining")
         except Exception as error:
             if member._is_running:  # a crash of our own
@@ -248,8 +245,8 @@ class Group(Supervisor):
             member._task.cancel()  # it may be stuck in a collective, so it gets little time
 
 
-def _lost(message: str, cause: BaseException | None, was_sent: bool) -> RPCError:
+def _lost(message: str, cause: BaseException | None, may_have_run: bool) -> RPCError:
     # A rank's own cause, such as its exit status, says more than the error that carried it here.
     if isinstance(cause, RPCConnectionLost):
-        return RPCConnectionLost(message, cause.cause, cause.traceback, may_have_run=was_sent)
-    return RPCConnectionLost(message, cause, may_have_run=was_sent)
+        return RPCConnectionLost(message, cause.cause, cause.traceback, may_have_run=may_have_run)
+    return RPCConnectionLost(message, cause, may_have_run=may_have_run)

@@ -8,8 +8,7 @@ from typing import Any, Literal
 
 from .._client import Caller, Channel, Client, Destination
 from .._client.call import ClientCall
-from .._errors import RPCCancelled, RPCConnectionLost, RPCError
-from .._failures import summarize
+from .._client.end import MakeError
 from .._options import ClientSettings
 from .._runtime import Nursery, Task
 from .launcher import Child, Launcher
@@ -80,7 +79,7 @@ class Supervisor(Destination):
     def __init__(
         self, nursery: Nursery, name: str, settings: ClientSettings, launcher: Launcher
     ) -> None:
-        super().__init__(nursery, name, settings)
+        super().__init__(nursery, name, settings, name)
         self.has_dialled = True
         self.launcher = launcher
         #: Replaced and never changed, since any thread may read it.
@@ -93,23 +92,15 @@ class Supervisor(Destination):
     async def start(self) -> None:
         """Return once calls can be made."""
 
-    def close(self) -> None:
-        """Fail every call now, and let each member stop in good order."""
-        message = f"{self.address} was closed"
-        self.end_with("closed", lambda was_sent: RPCCancelled(message, may_have_run=was_sent))
+    def _close_with(self, make_error: MakeError) -> None:
+        self.end_with("closed", make_error)
 
-    def on_crash(self, error: BaseException) -> None:
-        message = f"{self.address} failed: {summarize(error)}"
-        self.end_with("closed", lambda sent: RPCConnectionLost(message, error, may_have_run=sent))
-
-    def end_with(
-        self, state: Literal["lost", "closed"], make_error: Callable[[bool], RPCError]
-    ) -> None:
+    def end_with(self, state: Literal["lost", "closed"], make_error: MakeError) -> None:
         if self.state == "closed":
             return
         self.state, self.make_error = state, make_error
         for call in self._unfinished_calls():
-            self.cancel(call, make_error(call.state != "unsent"))
+            self.cancel(call, make_error(may_have_run=call.state != "unsent"))
         for member in list(self._supervised):
             self._dismiss(member)
         self.changed.notify()
@@ -157,4 +148,4 @@ class Supervisor(Destination):
         """Raises what a call would, if the end comes first."""
         await self.changed.wait_for(lambda: self.make_error or is_met(), self.runtime)
         if self.make_error is not None:
-            raise self.make_error(False)
+            raise self.make_error(may_have_run=False)

@@ -98,11 +98,7 @@ class Pool(Supervisor):
     # The way of a call.
 
     def submit(self, call: ClientCall) -> None:
-        if call.parent is not None:
-            call.parent.nested_calls.add(call)
-        if self.make_error is not None:
-            call.end(self.make_error(False))
-        else:
+        if self._accept(call):
             self._route(call, 0)
 
     def cancel(self, call: ClientCall, error: BaseException | None = None) -> None:
@@ -159,14 +155,10 @@ class Pool(Supervisor):
 
     def _hold(self, call: ClientCall, runs: int) -> None:
         """Keep a call until a member is ready."""
-        backlog, limits = self._backlog, self.settings.limits
         call.waiting_since = self.runtime.now()
-        backlog.add(call)
+        self._backlog.add(call)
         self._runs_of_waiting[call] = runs
-        is_full = backlog.count > limits.max_in_flight or (
-            backlog.count > 1 and backlog.size > limits.max_buffered_bytes
-        )
-        if is_full and not call.block and not runs:
+        if self._backlog.is_overfull(self.settings.limits) and not call.block and not runs:
             reason = f"{call.method!r} was not sent: too many calls wait for {self.address}"
             self.cancel(call, overloaded(reason))
         elif not self._is_timing_calls:
@@ -236,7 +228,8 @@ class Pool(Supervisor):
                 if member._is_leaving:
                     await self._drain(member, child, replica)
                 else:
-                    member._error = child.channel.make_error and child.channel.make_error(False)
+                    make_error = child.channel.make_error
+                    member._error = make_error(may_have_run=False) if make_error else None
         except Exception as error:
             if member._is_running:  # a crash of our own
                 raise
@@ -330,7 +323,7 @@ class Pool(Supervisor):
     @protected
     def add(self, address: str) -> None:
         if self.make_error is not None:
-            raise self.make_error(False)
+            raise self.make_error(may_have_run=False)
         if any(member._name == address for member in self.members):
             raise ValueError(f"{address} is already a member of the pool")
         self.members += (self._launch(Member(self, address, 0)),)
@@ -423,5 +416,5 @@ def _why_not_ready(member: Member) -> str:
     if channel is None:
         return member._named(member._error or "it is starting")
     if channel.make_error is not None:
-        return member._named(channel.make_error(False))
+        return member._named(channel.make_error(may_have_run=False))
     return member._named("it is draining" if member._is_leaving else "it has not answered")

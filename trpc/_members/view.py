@@ -41,11 +41,9 @@ class Members(Sequence[Member]):
         If the pool or the group ends first, it raises what a call would.
         """
         owner = self._owner
-        runtime = runtime_for_task(owner.runtime)
-        await runtime.checkpoint()
-        await owner.changed.wait_for(lambda: is_met() or owner.has_ended(), runtime)
+        await owner.changed.wait_in_any_loop(lambda: is_met() or owner.has_ended())
         if owner.make_error is not None and not is_met():
-            raise owner.make_error(False)
+            raise owner.make_error(may_have_run=False)
 
     async def resize(self, size: int) -> None:
         """Add members, or retire the last ones once they have finished their calls."""

@@ -14,6 +14,7 @@ Other threads never touch what lives on the loop. They `post` a callback, and ma
 
 import logging
 from abc import ABC, abstractmethod
+from asyncio import CancelledError
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextvars import Context
@@ -111,6 +112,7 @@ class Runtime(ABC):
     """Only `now`, `post`, `run` and `call_from_thread` may be called from other threads."""
 
     now: Callable[[], float]
+    cancel_scope: type[Any]
     # Whether a handler's deadline reaches the calls that it makes through cancel scopes alone.
     scopes_carry_deadlines = False
     # Whether tasks that are started together may take their first steps in any order.
@@ -149,16 +151,29 @@ class Runtime(ABC):
         """Let others run, and notice cancellation."""
 
     @abstractmethod
-    async def shielded(self, wait: Callable[[], Awaitable[T]]) -> T:
-        """See a wait through. A cancellation or Ctrl-C restarts it, and takes effect afterwards."""
-
-    @abstractmethod
     def time_left(self) -> float:
         """Until an enclosing cancel scope expires: inf for never, and negative if one has."""
 
     @abstractmethod
     def call_from_thread(self, callback: Callable[[], None]) -> None:
         """The loop's own way to do that. If the loop has ended, nothing happens."""
+
+    async def shielded(self, wait: Callable[[], Awaitable[T]]) -> T:
+        """See a wait through. A cancellation or Ctrl-C restarts it, and takes effect afterwards."""
+        interruption = None
+        with self.cancel_scope(shield=True):
+            while True:
+                try:
+                    result = await wait()
+                    break
+                except (CancelledError, KeyboardInterrupt) as error:  # no shield stops these
+                    interruption = error
+        if interruption is not None:
+            try:
+                raise interruption
+            finally:
+                del interruption  # its traceback holds this frame
+        return result
 
     async def wait_ready(self, fd: int, *, write: bool = False) -> None:
         watch = self.watch(fd, write=write)

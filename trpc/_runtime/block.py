@@ -13,15 +13,13 @@ nursery, the body is cancelled, and the block raises that error.
 
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
-from types import TracebackType
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import anyio
 
 from .backends import current_runtime
 from .base import Nursery, Task
-from .condition import Condition
+from .condition import Job
 from .interrupts import protected
 
 logger = logging.getLogger("trpc")
@@ -30,28 +28,25 @@ T = TypeVar("T")
 
 
 # No generator: if a notebook never leaves its block, asyncio closes nested ones side by side.
-class Block(AbstractAsyncContextManager[T]):
+class Block(Job[T]):
+    """As a job, it is done when its owner has ended, and its error is the crash."""
+
+    #: Whether the body failed or was cancelled, or its exit was: nobody wants to wait long.
+    is_hurried = False
+    _is_entered = _is_started = _is_in_body = False
+    _long_wait: anyio.CancelScope | None = None
+
     def __init__(self, name: str, main: "Callable[[Nursery, Block[T]], Awaitable[None]]") -> None:
-        #: Whether the body failed or was cancelled, or its exit was: nobody wants to wait long.
-        self.is_hurried = False
-        self._changed = Condition()
+        super().__init__()
         self._name = name
         self._main = main
-        self._is_entered = False
-        self._is_started = False
-        self._is_in_body = False
-        self._is_done = False
-        self._error: BaseException | None = None
-        self._long_wait: anyio.CancelScope | None = None
 
     def started(
         self, value: T, stop: Callable[[], None], on_crash: Callable[[BaseException], None]
     ) -> None:
-        self._value = value
-        self._stop = stop
-        self._on_crash = on_crash
+        self.value, self._stop, self._on_crash = value, stop, on_crash
         self._is_started = True
-        self._changed.notify()
+        self.changed.notify()
 
     async def wait_unless_hurried(
         self, wait: Callable[[], Awaitable[object]], timeout: float | None, if_hurried: float
@@ -74,54 +69,45 @@ class Block(AbstractAsyncContextManager[T]):
         self._host = await runtime.open_host().__aenter__()
         self._owner = self._host.start(self._own, self._name)
         try:
-            await self._changed.wait_for(lambda: self._is_started or self._is_done, runtime)
+            await self.changed.wait_for(lambda: self._is_started or self.is_done, runtime)
         except BaseException as error:
-            await self.__aexit__(type(error), error, error.__traceback__)
+            await self.__aexit__(type(error), error, None)
             raise
-        if not self._is_started or self._error is not None:
+        if not self._is_started or self.error is not None:
             await self._join(None)
         self._is_in_body = True
-        return self._value
+        return cast(T, self.value)
 
     @protected
-    async def __aexit__(
-        self,
-        exc_type: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, exc_type: object, error: BaseException | None, _: object) -> None:
         if exc_type is GeneratorExit and self._runtime.current_task() is None:
             return  # the block was abandoned with its loop, so nothing can be awaited
         self._is_in_body = False
-        self.is_hurried = error is not None
         if self._is_started:
             self._stop()
         else:
             self._owner.cancel()
-        if error is None:
-            try:
-                await self._wait_done()
-            except BaseException as interruption:
-                self.is_hurried = True
-                if self._long_wait is not None:
-                    self._long_wait.cancel()
-                await self._join(interruption)
-                raise
+        try:
+            if error is None:
+                await self.wait(self._runtime)
+        except BaseException as interruption:
+            await self._join(interruption)
+            raise
         await self._join(error)
 
-    async def _wait_done(self) -> None:
-        await self._changed.wait_for(lambda: self._is_done, self._runtime)
-
     async def _join(self, error: BaseException | None) -> None:
+        """If the owner has not ended by now, `error` has cut the wait for it short."""
+        self.is_hurried = True
+        if self._long_wait is not None:
+            self._long_wait.cancel()
         try:
-            if not self._is_done:
-                await self._runtime.shielded(self._wait_done)
+            await self.see_through(self._runtime)
         finally:
             try:
                 await self._host.__aexit__()
             finally:
                 self._runtime.close()
-        crash, self._error = self._error, None
+        crash, self.error = self.error, None
         if crash is not None and isinstance(error, KeyboardInterrupt):
             error.__context__ = crash
         elif crash is not None:
@@ -136,18 +122,17 @@ class Block(AbstractAsyncContextManager[T]):
                 except Exception as error:
                     self._crash(error)  # now, and not once the nursery's tasks have ended
         finally:
-            self._is_done = True
-            self._changed.notify()
-            if self._error is not None and self._is_in_body and not self._host.cancel_body():
-                logger.error("the %s has crashed", self._name, exc_info=self._error)
+            self.finish()
+            if self.error is not None and self._is_in_body and not self._host.cancel_body():
+                logger.error("the %s has crashed", self._name, exc_info=self.error)
 
     def _crash(self, error: BaseException) -> None:
-        if self._error is None:
-            self._error = error
+        if self.error is None:
+            self.error = error
             self._owner.cancel()
             if self._is_started:
                 self._on_crash(error)
         elif isinstance(error, KeyboardInterrupt):
-            error.__context__, self._error = self._error, error
+            error.__context__, self.error = self.error, error
         else:
             logger.debug("an error followed the crash of the %s", self._name, exc_info=error)

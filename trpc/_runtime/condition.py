@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
+from .backends import current_runtime
 from .base import Runtime, Waiter
 from .interrupts import protected
 
@@ -66,8 +67,14 @@ class Condition:
                 self.waiters.pop(waiter, None)
         return True
 
+    async def wait_in_any_loop(self, is_met: Callable[[], object]) -> None:
+        """For our public waits, which any task may make, and which always let others run."""
+        runtime = current_runtime()
+        await runtime.checkpoint()
+        await self.wait_for(is_met, runtime)
+
     def block_until(self, is_met: Callable[[], object], timeout: float | None = None) -> bool:
-        """The same, for a thread."""
+        """`wait_for`, for a thread."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         while not is_met():
             if (left := deadline - time.monotonic()) <= 0:
@@ -92,7 +99,9 @@ class Job(Generic[T]):
     def __init__(self) -> None:
         self.changed = Condition()
 
-    def finish(self) -> None:
+    def finish(self, error: BaseException | None = None) -> None:
+        if error is not None:
+            self.error = error
         self.is_done = True
         self.changed.notify()
 
@@ -101,6 +110,10 @@ class Job(Generic[T]):
 
     def block(self) -> None:
         self.changed.block_until(lambda: self.is_done)
+
+    async def see_through(self, runtime: Runtime, timeout: float | None = None) -> bool:
+        """Wait although the task is cancelled, since a thread or another loop cannot be."""
+        return self.is_done or await runtime.shielded(lambda: self.wait(runtime, timeout))
 
     def result(self) -> T:
         """It lets go of the value, which may be large, and of the error, which refers back here."""

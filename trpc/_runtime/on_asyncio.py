@@ -11,13 +11,11 @@ import time
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 from threading import get_ident
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import anyio
 
 from .base import Host, Nursery, Runtime, Task, TaskBody
-
-T = TypeVar("T")
 
 
 class _Waiter:
@@ -189,6 +187,8 @@ def _reraise(error: BaseException) -> None:
 
 
 class AsyncioRuntime(Runtime):
+    cancel_scope = anyio.CancelScope
+
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__()
         self.now = time.monotonic  # uvloop's own clock ticks in milliseconds
@@ -217,22 +217,6 @@ class AsyncioRuntime(Runtime):
 
     def checkpoint(self) -> Awaitable[None]:
         return asyncio.sleep(0)
-
-    async def shielded(self, wait: Callable[[], Awaitable[T]]) -> T:
-        cancelled = None
-        with anyio.CancelScope(shield=True):
-            while True:
-                try:
-                    result = await wait()
-                    break
-                except asyncio.CancelledError as error:
-                    cancelled = error
-        if cancelled is not None:
-            try:
-                raise cancelled
-            finally:
-                del cancelled  # its traceback holds this frame
-        return result
 
     def time_left(self) -> float:
         deadline = anyio.current_effective_deadline()

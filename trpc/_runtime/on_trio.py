@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context
 from threading import get_ident
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import trio
 from trio import lowlevel
@@ -14,8 +14,6 @@ from trio import lowlevel
 from .base import Host, Nursery, Runtime, Task, TaskBody
 from .interrupts import unapplied_marks
 from .lone_error import lone_error
-
-T = TypeVar("T")
 
 
 class _Waiter:
@@ -140,6 +138,7 @@ def _pass_on_interrupt(error: BaseException) -> None:
 
 
 class TrioRuntime(Runtime):
+    cancel_scope = trio.CancelScope
     scopes_carry_deadlines = True
     shuffles_tasks = True
 
@@ -179,19 +178,6 @@ class TrioRuntime(Runtime):
 
     def checkpoint(self) -> Awaitable[None]:
         return lowlevel.checkpoint()
-
-    async def shielded(self, wait: Callable[[], Awaitable[T]]) -> T:
-        interrupt = None
-        while True:
-            try:
-                with trio.CancelScope(shield=True):
-                    result = await wait()
-            except KeyboardInterrupt as error:
-                interrupt = error
-                continue
-            if interrupt is not None:
-                raise interrupt
-            return result
 
     def time_left(self) -> float:
         deadline = trio.current_effective_deadline()

@@ -91,7 +91,6 @@ class ServerCall:
     task: Task | None = None
     inlets: tuple[Inlet, ...] = ()
     _jobs: tuple[ThreadJob[Any], ...] = ()
-    _is_abandoned = False
     _is_queued = False
     _outlet: Outlet | None = None
 
@@ -168,10 +167,10 @@ class ServerCall:
 
     def abandon(self) -> None:
         """Cancel it in any case, and wait for no thread."""
-        self._is_abandoned = True
         self.cancel(self._shutdown_reason())
         for job in self._jobs:
-            job.changed.notify()
+            if not job.is_done:
+                job.finish(RPCCancelled(self.dispatcher.goodbye.message))
 
     async def run(self, task: Task) -> None:
         self.task = task
@@ -208,11 +207,7 @@ class ServerCall:
         await workers.reserve(self._connection, self.handler.name)
         job = workers.start_function(partial(portable_context().run, function), self)
         self._jobs += (job,)
-        await runtime.shielded(
-            partial(job.changed.wait_for, partial(self._has_ended, job), runtime)
-        )
-        if not job.is_done:
-            raise RPCCancelled(self.dispatcher.goodbye.message)
+        await job.see_through(runtime)
         return job.result()
 
     def _take(self, step: Step) -> bool:
@@ -325,21 +320,15 @@ class ServerCall:
         return self._secure(outcome, args, kwargs)
 
     async def _wait_for_threads(self, outcome: Outcome) -> None:
-        runtime = self.dispatcher.runtime
         if self.state == "running":
             self._answer(outcome)
             self.reason = CALLER_LEFT
         for job in self._jobs:
-            has_ended = partial(self._has_ended, job)
-            await runtime.shielded(partial(job.changed.wait_for, has_ended, runtime))
+            await job.see_through(self.dispatcher.runtime)
             try:
-                if job.is_done:
-                    job.result()
+                job.result()
             except BaseException as error:
                 self._failure(error)  # which logs it
-
-    def _has_ended(self, job: ThreadJob[Any]) -> bool:
-        return job.is_done or self._is_abandoned
 
     def _encode(self, value: Any) -> Outcome:
         if self.mode != Mode.UNARY or self.reason is not None:

@@ -28,7 +28,8 @@ class Dispatcher:
         self.refusal: Failure | None = None  # the answer to every new call and client
         self.end_of_grace = math.inf
         self.goodbye = Failure(Code.CANCELLED, f"the server at {address} shut down")
-        # Notified when those change and, once there is a refusal, as calls and connections end.
+        # Notified when those change and, once there is a refusal, as calls, connections and
+        # the server itself end.
         self.changed = Condition()
 
     def is_past_grace(self) -> bool:

@@ -30,17 +30,8 @@ class ServerEnd(Connection[ServerSession]):
         self._dispatcher = dispatcher
         self._all_calls = all_calls
         self._calls: dict[int, ServerCall] = {}
-        self._inlets: dict[int, Inlet] = {}
         # The calls whose tasks have not yet taken their first step.
         self._starting: deque[ServerCall] = deque()
-
-    def announce_drain(self, failure: Failure) -> None:
-        self.session.announce_drain(failure)
-        self.flush()
-
-    def say_goodbye(self, failure: Failure) -> None:
-        self.session.say_goodbye(failure)
-        self.flush()
 
     def malformed(self, error: ProtocolError) -> Exception:
         return RPCCancelled(f"the client was dropped: {error}")
@@ -49,21 +40,15 @@ class ServerEnd(Connection[ServerSession]):
         if type(event) is events.Call:
             return self._on_call(event)
         match event:
-            case events.Items():
-                self._inlets[event.id].put(event.payloads)
-            case events.Credit():
-                self.on_credit(event.id)
             case events.Cancel():
                 self._calls[event.id].cancel(CALLER_LEFT)
                 self.on_room()
             case events.End():
-                self._inlets.pop(event.id).end()
-            case events.Room():
-                self.on_room()
-            case events.Ready():
-                self.on_ready()
+                self.inlets.pop(event.id).end()
             case events.Goodbye():
                 self.close()
+            case _:
+                super().on_event(event)
         return None
 
     def on_ready(self) -> None:
@@ -127,13 +112,13 @@ class ServerEnd(Connection[ServerSession]):
                 self._dispatcher.changed.notify()
 
     def _open_inlet(self, id: int, method: str) -> Inlet:
-        inlet = self._inlets[id] = Inlet(self.runtime, method)
+        inlet = Inlet(self.runtime, method)
         self.attach(inlet, id)
         inlet.mark_sent()
         inlet.on_abandon = partial(self._close_inlet, id)
         return inlet
 
     def _close_inlet(self, id: int) -> None:
-        self._inlets.pop(id, None)
+        self.inlets.pop(id, None)
         self.session.close_stream(id)
         self.flush_soon()

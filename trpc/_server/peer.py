@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from .._runtime import Condition, Runtime, protected, runtime_for_task
+from .._runtime import Condition, Runtime, protected
 
 logger = logging.getLogger("trpc")
 
@@ -23,9 +23,7 @@ class Peer:
 
     async def wait_closed(self) -> None:
         """Return once the connection has ended, for whatever reason."""
-        runtime = runtime_for_task(self._runtime)
-        await runtime.checkpoint()
-        await self._changed.wait_for(lambda: self._is_closed, runtime)
+        await self._changed.wait_in_any_loop(lambda: self._is_closed)
 
     @protected
     def on_close(self, callback: Callable[[], object]) -> None:

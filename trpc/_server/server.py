@@ -17,7 +17,7 @@ from .._failures import describe, summarize
 from .._limits import check_seconds
 from .._options import ServeOptions, ServerSettings
 from .._protocol import Code
-from .._runtime import Block, Condition, Nursery, Task, protected, run_in_thread, runtime_for_task
+from .._runtime import Block, Nursery, Task, protected, run_in_thread
 from .._served import served
 from .._transport import Address, Link, Listener, bind
 from .call import ServerCall
@@ -53,7 +53,6 @@ class Server:
         self._numbers = count(1)
         self._error: BaseException | None = None
         self._is_closed = False
-        self._phase_changed = Condition()
         self._offer(reflection_handlers(self._dispatcher, self._calls, self.shutdown_nowait))
 
     def __repr__(self) -> str:
@@ -108,16 +107,11 @@ class Server:
 
     async def wait_stopping(self) -> None:
         """Return once new calls are refused: the time to end streams that would use up a grace."""
-        await self._wait_for_phase(lambda: self._dispatcher.refusal)
+        await self._dispatcher.changed.wait_in_any_loop(lambda: self._dispatcher.refusal)
 
     async def wait_closed(self) -> None:
         """Return once every handler has ended and the address is free."""
-        await self._wait_for_phase(lambda: self._is_closed)
-
-    async def _wait_for_phase(self, is_reached: Callable[[], object]) -> None:
-        runtime = runtime_for_task(self._runtime)
-        await runtime.checkpoint()
-        await self._phase_changed.wait_for(is_reached, runtime)
+        await self._dispatcher.changed.wait_in_any_loop(lambda: self._is_closed)
 
     def _offer(self, handlers: Iterable[Handler]) -> None:
         offered = {handler.name: handler for handler in handlers}
@@ -156,13 +150,13 @@ class Server:
         assert dispatcher.refusal is not None
         for end in self._connections():
             if self._error is None:
-                end.announce_drain(dispatcher.refusal)
+                end.session.announce_drain(dispatcher.refusal)
+                end.flush()
             else:  # callers need not wait for handlers to wind up
                 end.say_goodbye(dispatcher.goodbye)
         if dispatcher.is_past_grace():
             self._cancel_calls()
         dispatcher.changed.notify()
-        self._phase_changed.notify()
 
     def _stop_now(self) -> None:
         self._refuse_calls(0)
@@ -192,16 +186,13 @@ class Server:
             await wait_until(lambda: not calls)
         for connection in self._connections():
             connection.say_goodbye(dispatcher.goodbye)
-        await wait_until(self._has_no_connections, timeout=settings.close_timeout)
+        await wait_until(lambda: not self._connections(), timeout=settings.close_timeout)
         for connection in self._connections():
             logger.warning(
                 "%r did not answer the goodbye of %s in time; what it has not received is dropped",
                 connection.peer,
                 self.address,
             )
-
-    def _has_no_connections(self) -> bool:
-        return all(end.is_closed for end in self._ends)
 
     def _abandon_calls(self, when: str) -> None:
         for call in list(self._calls):
@@ -251,7 +242,7 @@ async def run_server(
         listener.close()
         server._dispatcher.workers.close()
         server._is_closed = True
-        server._phase_changed.notify()
+        server._dispatcher.changed.notify()
 
 
 def serve(

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 from .._blocking.client_block import ClientBlock
 from .._client import Caller, Channel, Client
 from .._limits import check_seconds
-from .._runtime import Backend, Block, Condition, Nursery, Runtime, Task, runtime_for_task
+from .._runtime import Backend, Block, Condition, Nursery, Runtime, Task
 from .._transport import Address
 from .._transport.address import unique_unix_address
 from .._transport.binding import remove_if_stale
@@ -57,9 +57,7 @@ class Spawned(ClientBlock[AsyncClient]):
     async def wait(self) -> int:
         """Wait for the child's end. Returns its exit code, or minus the signal that killed it."""
         process = self._entered()
-        runtime = runtime_for_task(process.runtime)
-        await runtime.checkpoint()
-        await process.ended.wait_for(lambda: process.status is not None, runtime)
+        await process.ended.wait_in_any_loop(lambda: process.status is not None)
         assert process.status is not None
         return process.status
 
@@ -89,7 +87,7 @@ class Spawned(ClientBlock[AsyncClient]):
             nursery.start(partial(self._tell_of_death, process), f"wait for {self._name}")
             await channel.changed.wait_for(lambda: channel.state != "connecting", runtime)
             if channel.make_error is not None and not channel.statistics().connections_made:
-                raise channel.make_error(False)
+                raise channel.make_error(may_have_run=False)
             block.started(Client(Caller(channel)), channel.close, channel.on_crash)
             await channel.changed.wait_for(lambda: channel.state == "closed", runtime)
             await self._stop_with_block(block, process)
