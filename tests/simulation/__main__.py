@@ -9,6 +9,7 @@ import time
 import traceback
 import warnings
 from collections import Counter
+from itertools import count
 from pprint import pprint
 
 from .schedule import plan
@@ -17,18 +18,22 @@ from .world import play
 
 _MOST_FAILURES = 10
 _STUCK_SECONDS = 60
+_ALARM_SECONDS = 5
 
 
 def give_up_if_stuck(seed):
     """The mock clock cannot end a busy loop, or a hang in a task that is shielded."""
+    # Alarms are counted, since a process that was suspended for any time gets only one.
+    alarms = count(1)
 
-    def give_up(_signal, frame):
-        traceback.print_stack(frame)
-        print(f"seed {seed} is stuck\n{replay_command(seed)}", flush=True)
-        os._exit(1)
+    def on_alarm(_signal, frame):
+        if next(alarms) * _ALARM_SECONDS >= _STUCK_SECONDS:
+            traceback.print_stack(frame)
+            print(f"seed {seed} is stuck\n{replay_command(seed)}", flush=True)
+            os._exit(1)
 
-    signal.signal(signal.SIGALRM, give_up)
-    signal.alarm(_STUCK_SECONDS)
+    signal.signal(signal.SIGALRM, on_alarm)
+    signal.setitimer(signal.ITIMER_REAL, _ALARM_SECONDS, _ALARM_SECONDS)
 
 
 def show(seed):
@@ -68,6 +73,7 @@ def main():
         outcomes.update(type(c.error).__name__ if c.error else c.outcome for c in ledger.calls)
         if passed % 10_000 == 0:
             print(f"{passed:,} passed", flush=True)
+    signal.alarm(0)
     each = 1000 * (time.process_time() - started) / max(passed + failed, 1)
     print(
         f"{outcomes.total():,} calls:", ", ".join(f"{n:,} {o}" for o, n in outcomes.most_common())
