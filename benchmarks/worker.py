@@ -32,12 +32,13 @@ import gpu_worker
 from tests.release import ROOT, unpack_release
 from tests.worker.tiny_models import build_model
 
-from .engine import (
+from .engine.contenders import Vllm, launched_worker
+from .engine.race import (
     MODEL,
+    TABLE_HEAD,
     Contender,
     Job,
     Outputs,
-    launched_worker,
     race,
     report,
     report_rates,
@@ -48,22 +49,9 @@ VLLM = {"dtype": "float32", "enforce_eager": True, "max_model_len": 512}
 
 
 def report_vllm(model: str, rounds: int) -> None:
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    os.environ["VLLM_LOGGING_STREAM"] = "ext://sys.stderr"
-    import vllm
-
     # The worker starts first, or it would inherit what vLLM does to this process's environment.
     with launched_worker(model, engine="vllm", **VLLM) as worker:
-        llm = vllm.LLM(model, **VLLM)
-
-        def in_process(jobs: list[Job]) -> Outputs:
-            llm.reset_prefix_cache()
-            prompts = [{"prompt_token_ids": job.prompt} for job in jobs]
-            sampling = partial(vllm.SamplingParams, temperature=0, ignore_eos=True)
-            params = [sampling(max_tokens=job.max_tokens) for job in jobs]
-            answers = llm.generate(prompts, params, use_tqdm=False)
-            return [list(answer.outputs[0].token_ids) for answer in answers]
-
+        in_process = Vllm(model, VLLM).run
         jobs = uniform_jobs(random.Random(0), 16)
         rates = race({"behind launch": worker, "in-process": in_process}, jobs, rounds)
     report_rates("vLLM, 16 streams, 32 in and 32 out", rates, 0.97)
@@ -165,7 +153,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    print("| workload | ours | beside | ratio | target |\n|---|---|---|---|---|")
+    print(TABLE_HEAD)
     if "update" in args.only:
         report_update(args.model, args.engine, args.rounds)
     if "release" in args.only:

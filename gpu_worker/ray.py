@@ -24,6 +24,7 @@ from ._engine.source import DEFAULT_MODEL, Model, checked_model
 from ._router.router import Router, route
 from ._tasks import background
 from ._worker.service import RpcWorker
+from .engines._gpu_share import set_gpu_share
 
 __all__ = ["launch"]
 
@@ -63,7 +64,8 @@ async def launch(
         "max_restarts": -1,
         **(actor_options or {}),
     }
-    place = partial(ray.remote(_Host).options(**placement).remote, model, key, options)
+    host = ray.remote(_Host).options(**placement)
+    place = partial(host.remote, model, key, options, placement["num_gpus"])
     actors: list[Any] = []
     try:
         async with (
@@ -96,7 +98,10 @@ async def launch(
 class _Host:
     """The actor. Ray restarts it after a death, and then runs its unfinished calls again."""
 
-    def __init__(self, model: Model, key: bytes, options: dict[str, Any]) -> None:
+    def __init__(
+        self, model: Model, key: bytes, options: dict[str, Any], gpus: float | None
+    ) -> None:
+        set_gpu_share(gpus)
         self._worker = partial(RpcWorker, model, **options)
         self._key = key
         self._life = secrets.token_hex(8)

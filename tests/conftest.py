@@ -37,6 +37,13 @@ def run_on(backend, function, *args):
     return result
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`-m cuda` imports only the files that mention it: a GPU host may lack the others' needs."""
+    if config.option.markexpr == "cuda" and collection_path.match("test_*.py"):
+        return b"cuda" not in collection_path.read_bytes().lower() or None
+    return None
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:

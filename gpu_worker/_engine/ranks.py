@@ -1,12 +1,13 @@
 """The processes that share one model: how they start, meet, and learn of each other's death."""
 
+import logging
 import os
 import signal
 import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -19,6 +20,8 @@ import trpc
 from .access import waking
 from .source import EngineSource
 from .thread import threadsafe_scheduler
+
+logger = logging.getLogger("gpu_worker")
 
 # Idle ranks wait inside a collective, where torch's usual half an hour would end them.
 _FOR_EVER = timedelta(days=3650)
@@ -34,6 +37,7 @@ class Ranks:
 
     def __init__(self, source: EngineSource) -> None:
         self._source = source
+        self._uses_nccl = False
 
     @contextmanager
     def open_engine(self) -> Iterator[Any]:
@@ -57,6 +61,33 @@ class Ranks:
                 await self._died.wait()
         return self._death or fault
 
+    async def abort(self) -> bool:
+        """Free this rank from NCCL, which may wait for ever for a dead one. False if not in use.
+
+        The collectives that are under way then return garbage, so fail all requests first.
+        """
+        if not self._uses_nccl:
+            return False
+        import torch.distributed as dist
+
+        if not dist.is_initialized():
+            return False
+        done, schedule = anyio.Event(), threadsafe_scheduler()
+
+        def abort() -> None:
+            try:
+                # torch has no public way to abort all groups, and one at a time they may deadlock.
+                dist.distributed_c10d._abort_process_group()
+            except Exception:
+                # Raised, this would hide the fault that ended the worker.
+                logger.exception("rank %d could not abort NCCL", self.rank)
+            schedule(done.set)
+
+        # The abort may hang too, and one of anyio's threads would then keep the process alive.
+        threading.Thread(target=abort, name="gpu_worker abort", daemon=True).start()
+        await done.wait()
+        return True
+
     def _report_death(self, rank: int, how: BaseException) -> None:
         if self._death is None:
             self._death = RuntimeError(f"rank {rank} of {self.size} died: {how}")
@@ -79,13 +110,14 @@ class SpawnedRanks(Ranks):
 
     @contextmanager
     def open_engine(self) -> Iterator[Any]:
-        import torch.distributed as dist
-
-        with self._listener:
-            _meet_on_loopback(self._source, 0, self.size, self._port, self._listener.detach())
-        with self._source.open() as engine:
+        with ExitStack() as stack:
+            # Only for the load, since this process and its environment may be the user's.
+            with _own_local_rank(0), self._listener:
+                store = _loopback_store(0, self.size, self._port, self._listener.detach())
+                self._uses_nccl = _meet(self._source, 0, self.size, store)
+                engine = stack.enter_context(self._source.open())
             yield engine
-        dist.destroy_process_group()
+        _leave()
 
     async def watch(self) -> None:
         async with anyio.create_task_group() as tasks:
@@ -117,11 +149,10 @@ class _Follower:
         self._source = EngineSource(model, options)
 
     def follow(self, rank: int, size: int, port: int) -> None:
-        import torch.distributed as dist
-
-        _meet_on_loopback(self._source, rank, size, port, None)
-        _follow(self._source)
-        dist.destroy_process_group()
+        with _own_local_rank(rank):
+            _meet(self._source, rank, size, _loopback_store(rank, size, port, None))
+            _follow(self._source)
+        _leave()
 
 
 class TorchrunRanks(Ranks):
@@ -173,17 +204,19 @@ class TorchrunRanks(Ranks):
             except RuntimeError:
                 on_death(rank, ConnectionError("its connection closed"))
 
-        _meet(self._source, self.rank, self.size, int(os.environ.get("LOCAL_RANK", self.rank)))
+        self._uses_nccl = _meet(self._source, self.rank, self.size)
         lifeline = dist.new_group(backend="gloo", timeout=_FOR_EVER)
         watchers = [threading.Thread(target=await_goodbye, args=(r,), daemon=True) for r in others]
         for watcher in watchers:
             watcher.start()
         yield
+        if not dist.is_initialized():
+            return  # The group was aborted.
         for rank in others:
             dist.send(torch.zeros(1), dst=rank, group=lifeline)
         for watcher in watchers:
             watcher.join()
-        dist.destroy_process_group()
+        _leave()
 
 
 def ranks_for(source: EngineSource, ranks: int | Literal["torchrun"]) -> Ranks:
@@ -211,9 +244,21 @@ def ranks_of_this_process(asked: int | None) -> int | Literal["torchrun"]:
     return "torchrun"
 
 
-def _meet_on_loopback(
-    source: EngineSource, rank: int, size: int, port: int, listener: int | None
-) -> None:
+@contextmanager
+def _own_local_rank(rank: int) -> Iterator[None]:
+    """An inherited LOCAL_RANK is of another group, and would send all our ranks to one GPU."""
+    inherited = os.environ.get("LOCAL_RANK")
+    if inherited is None:
+        yield
+        return
+    os.environ["LOCAL_RANK"] = str(rank)
+    try:
+        yield
+    finally:
+        os.environ["LOCAL_RANK"] = inherited
+
+
+def _loopback_store(rank: int, size: int, port: int, listener: int | None) -> Any:
     import torch
     import torch.distributed as dist
 
@@ -221,26 +266,35 @@ def _meet_on_loopback(
         os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // size))
-    store = dist.TCPStore(  # type: ignore[attr-defined]
+    return dist.TCPStore(  # type: ignore[attr-defined]
         "127.0.0.1", port, size, is_master=rank == 0, timeout=_FOR_EVER, master_listen_fd=listener
     )
-    _meet(source, rank, size, rank, store)
 
 
-def _meet(source: EngineSource, rank: int, size: int, local_rank: int, store: Any = None) -> None:
+def _meet(source: EngineSource, rank: int, size: int, store: Any = None) -> bool:
+    """Join the group and, on CUDA, take this rank's GPU. Returns whether NCCL is used."""
     import torch
     import torch.distributed as dist
 
-    backend = "gloo"
-    if torch.cuda.is_available() and str(source.options.get("device") or "cuda").startswith("cuda"):
-        if local_rank >= torch.cuda.device_count():
-            raise ValueError(
-                f"rank {rank} has no GPU of its own: this host has {torch.cuda.device_count()}"
-            )
-        torch.cuda.set_device(local_rank)
-        backend = "cpu:gloo,cuda:nccl"
+    from ..engines._device import choose_device
+    from ..engines._local_rank import local_rank
+
+    device = str(source.options.get("device") or "cuda")
+    on_gpus = device.startswith("cuda") and torch.cuda.is_available()
+    backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_FOR_EVER)
+    if on_gpus:
+        # In time for NCCL, which takes no GPU until its first collective.
+        torch.cuda.set_device(choose_device(device, local_rank()))
     dist.barrier()
+    return on_gpus
+
+
+def _leave() -> None:
+    import torch.distributed as dist
+
+    if dist.is_initialized():  # An abort has destroyed the group already.
+        dist.destroy_process_group()
 
 
 def _follow(source: EngineSource) -> None:

@@ -31,6 +31,8 @@ logger = logging.getLogger("gpu_worker")
 # the process cannot wait, or the thread is known to be stuck.
 _CLOSE_TIMEOUT = 10.0
 _SHORT_CLOSE_TIMEOUT = 0.2
+# How long NCCL gets to abort the collectives that a closing worker leaves unfinished.
+_ABORT_TIMEOUT = 5.0
 _BUILTIN_FATAL_TIMEOUT = 600.0
 
 
@@ -130,14 +132,24 @@ class WorkerLife:
                 self._end()
                 closing.deadline = anyio.current_time() + self._close_timeout
                 await self._thread.wait_ended()
+        was_freed = await self._abort_collectives()
         is_routine = self._owns_process and self._close_timeout < _CLOSE_TIMEOUT
-        if closing.cancelled_caught and not is_routine:
+        if closing.cancelled_caught and not (was_freed or is_routine):
             logger.warning(
                 "%s did not close within %g s, so the thread %r is left running",
                 self._source.name,
                 self._close_timeout,
                 self._thread.name,
             )
+
+    async def _abort_collectives(self) -> bool:
+        """Whether that let the engine's thread end. No caller is left to get its step's results."""
+        with anyio.move_on_after(_ABORT_TIMEOUT, shield=True) as aborting:
+            if not await self._ranks.abort():
+                return False
+            aborting.deadline = anyio.current_time() + _SHORT_CLOSE_TIMEOUT
+            await self._thread.wait_ended()
+        return not aborting.cancelled_caught
 
     async def _wait_for_end(self) -> None:
         """Meanwhile, wake when the present step would pass `fatal_timeout`, and see if it has."""

@@ -1,6 +1,16 @@
-"""Where the model runs, and in which precision."""
+"""Where the model runs, in which precision, and how numbers get there and back.
+
+A GPU works through a queue, and the host is free to run ahead of it. So a step sends all that it
+needs with `upload`, which does not wait, and fetches its results with one `download`.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._validation import check_type
 
@@ -37,6 +47,31 @@ def choose_dtype(name: str | None, device: torch.device, saved_as: object) -> to
     # bfloat16 has float32's range, so no model overflows in it, but older GPUs only emulate it.
     native_bfloat16 = torch.cuda.get_device_capability(device)[0] >= 8
     return torch.bfloat16 if native_bfloat16 and saved_as != torch.float16 else torch.float16
+
+
+def upload(numbers: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+    # `torch.tensor(device=...)` would wait for the queue to empty, as would indexing with a list.
+    on_host = torch.tensor(numbers, dtype=dtype, pin_memory=device.type == "cuda")
+    return on_host.to(device, non_blocking=True)
+
+
+def download(*tensors: Tensor) -> list[Any]:
+    """Each tensor as a list, for one wait. float64 holds every token id and logprob exactly."""
+    joined = torch.cat([tensor.flatten().double() for tensor in tensors]).cpu()
+    parts = joined.split_with_sizes([tensor.numel() for tensor in tensors])
+    return [
+        part.to(tensor.dtype).view(tensor.shape).tolist()
+        for part, tensor in zip(parts, tensors, strict=True)
+    ]
+
+
+def without_cudnn_attention(device: torch.device) -> AbstractContextManager[object]:
+    """cuDNN spends tens of milliseconds on a plan for each new shape, and most steps bring one."""
+    if device.type == "cpu":
+        return nullcontext()
+    return sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    )
 
 
 def gpu_memory_in_use(device: torch.device) -> int:

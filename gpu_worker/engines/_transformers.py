@@ -19,10 +19,10 @@ from torch import Tensor
 from .._options import OPTIONS
 from .._text.answer import Answer
 from .._text.tokenizer import Tokenizer
-from .._types import GenerationRequest
+from .._types import Delta, GenerationRequest, RequestId
 from .._validation import check_count, check_counts, check_request, check_type
 from ._builtin import BuiltinEngine
-from ._device import choose_device, choose_dtype
+from ._device import choose_device, choose_dtype, without_cudnn_attention
 from ._generator import GeneratorEngine
 from ._pretrained import (
     as_token_ids,
@@ -32,7 +32,7 @@ from ._pretrained import (
     read_tokenizer,
     read_weights,
 )
-from ._sampling import Draw, sample, seed_for
+from ._sampling import NO_TOKEN, Draw, sample, seed_for
 
 # For models that have no limit of their own, such as T5 and Mamba.
 _DEFAULT_CONTEXT_LENGTH = 2048
@@ -94,6 +94,11 @@ class TransformersEngine(BuiltinEngine, GeneratorEngine):
             "context_length": self._context_length,
         }
 
+    def step(self) -> dict[RequestId, Delta | Exception]:
+        # The setting is the process's, so it reaches the requests' threads.
+        with without_cudnn_attention(self._device):
+            return super().step()
+
     def run(self, request: GenerationRequest) -> Iterator[int]:
         # The two threads take turns, so neither queue ever holds more than one item.
         results: SimpleQueue[int | BaseException | None] = SimpleQueue()
@@ -145,8 +150,8 @@ class TransformersEngine(BuiltinEngine, GeneratorEngine):
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
             draw = Draw(params, seed, len(token_ids), token_ids, len(prompt), ends)
-            [token_id] = sample(logits, [draw])
-            if token_id is None:
+            token_id = int(sample(logits, [draw]))
+            if token_id == NO_TOKEN:
                 raise FloatingPointError(
                     f"the model's logits for token {len(token_ids)} are not finite in "
                     f"{self._dtype}: serve it in bfloat16 or float32, or check its weights"

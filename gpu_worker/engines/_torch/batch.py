@@ -1,6 +1,6 @@
 """What one step computes: all that the model runner, on any rank, needs to know."""
 
-from itertools import islice
+from itertools import accumulate, islice, pairwise
 from typing import NamedTuple
 
 
@@ -15,6 +15,12 @@ class Chunk(NamedTuple):
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
+
+
+def rows_of(batch: list[Chunk]) -> list[range]:
+    """Where each chunk's tokens are, when all are packed together."""
+    ends = accumulate((len(chunk.token_ids) for chunk in batch), initial=0)
+    return [range(*span) for span in pairwise(ends)]
 
 
 def flatten(batch: list[Chunk]) -> list[int]:

@@ -5,6 +5,7 @@ import os
 import torch
 
 from ..._types import SamplingParams
+from .._gpu_share import USABLE, gpu_share
 from .._sampling import Draw, sample
 from .batch import Chunk
 from .kv_memory import KVMemory
@@ -12,8 +13,6 @@ from .loading import LoadedModel
 from .runner import ModelRunner
 
 _CPU_CACHE_BYTES = 4 << 30
-# The rest of a GPU's free memory covers fragmentation and the libraries' workspaces.
-_CUDA_SHARE = 0.9
 # For the blocks that a decoding group gathers, and their copy in float32.
 _CUDA_RESERVE_BYTES = 512 << 20
 _MAX_BLOCKS = 1 << 18
@@ -27,21 +26,30 @@ def blocks_that_fit(
         run_largest_step(model, device, block_size, max_batch, prefill_chunk)
         working = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
         torch.cuda.empty_cache()
-        budget = (
-            int(torch.cuda.mem_get_info(device)[0] * _CUDA_SHARE) - working - _CUDA_RESERVE_BYTES
-        )
+        budget = _claimable_bytes(device) - working - _CUDA_RESERVE_BYTES
     else:
         budget = min(
             _CPU_CACHE_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
         )
     blocks = budget // (block_size * model.kv_shape.bytes_per_token)
     if blocks < 1:
+        share = gpu_share() if device.type == "cuda" else None
+        where = device if share is None else f"its {share:g} of {device}"
         raise ValueError(
-            f"the model leaves no memory on {device} for the cache: "
+            f"the model leaves no memory on {where} for the cache: "
             "lower context_length, prefill_chunk or max_batch, or use more ranks"
         )
     # A tiny model would get millions, more than its bookkeeping is worth.
     return min(blocks, _MAX_BLOCKS)
+
+
+def _claimable_bytes(device: torch.device) -> int:
+    free, total = torch.cuda.mem_get_info(device)
+    claimable = free * USABLE
+    if (share := gpu_share()) is not None:
+        # The weights count against the share. Free memory may be that of a worker yet to load.
+        claimable = min(claimable, total * share * USABLE - torch.cuda.memory_reserved(device))
+    return int(claimable)
 
 
 @torch.inference_mode()

@@ -4,13 +4,12 @@ The configuration rules out what is known not to work. Then the model shows what
 attention, and last it has to give the same logits through the paged cache as by itself.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
-from .attention import IMPLEMENTATION
 from .batch import Chunk
 from .kv_memory import KVMemory, KVShape
 from .runner import ModelRunner
@@ -55,55 +54,63 @@ def check_config(config: Any) -> None:
             raise ValueError(f"its {settings['rope_type']!r} rotary scaling varies with the length")
 
 
+def windows_of(config: Any) -> list[int | None]:
+    """Each layer's sliding window."""
+    window = getattr(config, "sliding_window", None) or None
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
 @torch.inference_mode()
-def adopt_paged_attention(model: Any, device: torch.device) -> KVShape:
-    """Switch the model from its own attention to ours, and return what it needs cached."""
-    vocab_size = model.config.vocab_size
-    token_ids = [vocab_size * step // 7 for step in range(1, 7)]
-    expected = model(input_ids=torch.tensor([token_ids], device=device), use_cache=False).logits
-    model.set_attn_implementation(IMPLEMENTATION)
-    shape = _survey(model, device)
-    runner = ModelRunner(model, KVMemory(shape, 3, 4, device))
-    runner.run([Chunk(token_ids[:3], 0, [2], 0)])
-    # A stranger goes first in the row, to show up a layer that mixes tokens outside attention.
-    stranger = Chunk(token_ids[:-3:-1], 0, [1], 0)
-    actual = runner.run([stranger, Chunk(token_ids[3:], 3, [2, 0], 1)])[0].float()
-    wanted = expected[0, -1].float()
-    if not wanted.isfinite().all():
-        raise ValueError(f"its logits are not finite in {shape.dtype}")
-    tolerance = 1e-3 if shape.dtype == torch.float32 else 0.2
-    if not (actual - wanted).norm() <= tolerance * wanted.norm():
-        raise ValueError("its logits through the paged cache differ from those of its own code")
-    return shape
-
-
-def _survey(model: Any, device: torch.device) -> KVShape:
-    config = model.config
+def survey(model: Any, device: torch.device) -> KVShape:
+    """What a model that has been switched to our attention needs cached."""
+    windows = windows_of(model.config)
     layers: list[int] = []
-    shapes: set[tuple[int, int, torch.dtype]] = set()
+    shapes: set[tuple[int, int, int, torch.dtype]] = set()
 
     def record(layer: int, query: Tensor, key: Tensor, value: Tensor, **options: object) -> Tensor:
         for name, option in options.items():
             if name not in _UNDERSTOOD_OPTIONS and option is not None and option is not False:
                 raise ValueError(f"its attention needs {_OPTION_NAMES.get(name, repr(name))}")
         # Some models apply their window through a mask, which our attention is never given.
-        if (options.get("sliding_window") or None) != _configured_window(config, layer):
+        if (options.get("sliding_window") or None) != windows[layer]:
             raise ValueError("its layers do not tell attention their sliding window")
         layers.append(layer)
-        shapes.update((part.shape[1], part.shape[3], part.dtype) for part in (key, value))
+        for part in (key, value):
+            shapes.add((part.shape[1], query.shape[1] // part.shape[1], part.shape[3], part.dtype))
         return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
 
     zeros = torch.zeros(1, 1, dtype=torch.long, device=device)
     model(input_ids=zeros, position_ids=zeros, use_cache=False, paged_attention=record)
-    if layers != list(range(config.num_hidden_layers)):
+    if layers != list(range(model.config.num_hidden_layers)):
         raise ValueError("its layers do not each attend exactly once")
     if len(shapes) != 1:
         raise ValueError("its keys and values are not all of one shape")
     return KVShape(len(layers), *shapes.pop())
 
 
-def _configured_window(config: Any, layer: int) -> int | None:
-    layer_types = getattr(config, "layer_types", None)
-    if layer_types and layer_types[layer] != "sliding_attention":
-        return None
-    return getattr(config, "sliding_window", None) or None
+class OwnLogits(NamedTuple):
+    token_ids: list[int]
+    logits: Tensor  # For the last of them.
+
+
+@torch.inference_mode()
+def own_logits(model: Any, device: torch.device) -> OwnLogits:
+    """What the model computes with its own attention."""
+    token_ids = [model.config.vocab_size * step // 7 for step in range(1, 7)]
+    output = model(input_ids=torch.tensor([token_ids], device=device), use_cache=False)
+    return OwnLogits(token_ids, output.logits[0, -1].float())
+
+
+def check_logits(module: nn.Module, shape: KVShape, expected: OwnLogits) -> None:
+    token_ids, wanted = expected
+    if not wanted.isfinite().all():
+        raise ValueError(f"its logits are not finite in {shape.dtype}")
+    runner = ModelRunner(module, KVMemory(shape, 3, 4, wanted.device))
+    runner.run([Chunk(token_ids[:3], 0, [2], 0)])
+    # A stranger goes first in the row, to show up a layer that mixes tokens outside attention.
+    stranger = Chunk(token_ids[:-3:-1], 0, [1], 0)
+    actual = runner.run([stranger, Chunk(token_ids[3:], 3, [2, 0], 1)])[0].float()
+    tolerance = 1e-3 if shape.dtype == torch.float32 else 0.2
+    if not (actual - wanted).norm() <= tolerance * wanted.norm():
+        raise ValueError("its logits through the paged cache differ from those of its own code")

@@ -4,7 +4,6 @@ import logging
 import os
 import time
 from collections.abc import Mapping, Set
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -15,13 +14,14 @@ from ..._types import Delta, GenerationRequest, RequestId, Weights
 from ..._validation import check_count, check_counts, check_request, check_type
 from .._builtin import BuiltinEngine
 from .._device import choose_device, gpu_memory_in_use
-from .._sampling import sample
+from .._sampling import NO_TOKEN
+from .attention_choice import check_attention, choose_attention
 from .batch import Chunk
 from .block_cache import BlockCache
 from .cache_size import blocks_that_fit
 from .kv_memory import KVMemory
 from .loading import load
-from .logprobs import Score, score
+from .outcomes import Outcome, outcomes
 from .ranks import Ranks, Weight
 from .runner import ModelRunner
 from .scheduler import Plan, Scheduler
@@ -50,6 +50,8 @@ class TorchEngine(BuiltinEngine):
         block_size: Tokens in a block.
         prefill_chunk: The most prompt tokens in one step.
         context_length: The most tokens in a request, output included. By default the model's.
+        attention: `"triton"`, which reads the cache in place, or `"torch"`. By default Triton's on
+            CUDA. If that fails its trial at load, the engine warns and uses torch's.
     """
 
     supported_features: Set[str] = FEATURES - {"extra"}
@@ -65,6 +67,7 @@ class TorchEngine(BuiltinEngine):
         block_size: int = 16,
         prefill_chunk: int | None = None,
         context_length: int | None = None,
+        attention: str | None = None,
     ) -> None:
         check_type("model", model, str, os.PathLike)
         check_count("max_batch", max_batch)
@@ -72,6 +75,7 @@ class TorchEngine(BuiltinEngine):
         check_counts(
             kv_blocks=kv_blocks, prefill_chunk=prefill_chunk, context_length=context_length
         )
+        check_attention(attention)
         self._name = os.fspath(model)
         self._ranks = Ranks()
         self._device = choose_device(device, self._ranks.local_rank)
@@ -92,7 +96,8 @@ class TorchEngine(BuiltinEngine):
                 blocks_that_fit(loaded, self._device, block_size, max_batch, prefill_chunk)
             )
         memory = KVMemory(loaded.kv_shape, kv_blocks, block_size, self._device)
-        self._runner: ModelRunner | None = ModelRunner(loaded.module, memory)
+        self._attention = choose_attention(attention, memory, self._ranks)
+        self._runner: ModelRunner | None = ModelRunner(loaded.module, memory, self._attention)
         self._cache = BlockCache(kv_blocks, block_size)
         self._scheduler = Scheduler(self._cache, max_batch, prefill_chunk)
         # Resumed requests that were complete already. The next step reports them.
@@ -113,6 +118,7 @@ class TorchEngine(BuiltinEngine):
             "context_length": self._context_length,
             "block_size": self._cache.block_size,
             "ranks": self._ranks.size,
+            "attention": self._attention.name,
         }
 
     def add_request(self, request: GenerationRequest) -> None:
@@ -155,11 +161,8 @@ class TorchEngine(BuiltinEngine):
         if plan.batch:
             logits = self._run_on_all_ranks(runner, plan.batch)
             self._cache.release_duplicates()
-            sampled, logits = _score_prompts(plan, logits)
-            token_ids = sample(logits, [sequence.next_draw() for sequence in sampled])
-            scores = _score_outputs(sampled, logits, token_ids)
-            for row, (sequence, token_id) in enumerate(zip(sampled, token_ids, strict=True)):
-                results[sequence.id] = self._hand_out(sequence, token_id, scores.get(row))
+            for outcome in outcomes(plan, logits):
+                results[outcome.sequence.id] = self._hand_out(outcome)
         self._steps += 1
         self._last_plan = plan
         self._last_step_seconds = time.perf_counter() - started
@@ -167,14 +170,15 @@ class TorchEngine(BuiltinEngine):
 
     def follow(self) -> None:
         """On a rank other than 0: compute what rank 0 sends, and return when it closes."""
-        runner = self._open_runner()
+        runner, loader = self._open_runner(), self._open_loader()
         if not self._ranks.rank:
             raise RuntimeError("rank 0 leads: follow() is for the other ranks")
         while (order := self._ranks.receive()) is not None:
             if isinstance(order, Weight):
                 name = self._layout.tensors[order.number]
-                self._load_weight(name, order.values.view(self._layout.shapes[name]))
+                loader.load(name, order.values.view(self._layout.shapes[name]))
             else:
+                loader.finish()
                 runner.run(order)
 
     def weight_shapes(self) -> Mapping[str, tuple[int, ...]]:
@@ -185,12 +189,13 @@ class TorchEngine(BuiltinEngine):
 
     def update_weights(self, weights: Weights) -> None:
         """Load what `prepare_weights` returned, on every rank. No request may be running."""
-        self._open_runner()
+        loader = self._open_loader()
         self._ranks_in_step = True
         for number, name in enumerate(self._layout.tensors):
             if name in weights:
                 self._ranks.send_weight(number, weights[name])
-                self._load_weight(name, weights[name])
+                loader.load(name, weights[name])
+        loader.finish()
         self._ranks_in_step = False
 
     def reset_prefix_cache(self) -> None:
@@ -253,9 +258,10 @@ class TorchEngine(BuiltinEngine):
             raise RuntimeError(f"the engine for {self._name!r} is closed")
         return self._runner
 
-    def _load_weight(self, name: str, tensor: Tensor) -> None:
+    def _open_loader(self) -> WeightLoader:
+        self._open_runner()
         assert self._weights is not None
-        self._weights.load(name, tensor)
+        return self._weights
 
     def _run_on_all_ranks(self, runner: ModelRunner, batch: list[Chunk]) -> Tensor:
         self._ranks_in_step = True
@@ -264,10 +270,9 @@ class TorchEngine(BuiltinEngine):
         self._ranks_in_step = False
         return logits
 
-    def _hand_out(
-        self, sequence: Sequence, token_id: int | None, score: Score | None
-    ) -> Delta | Exception:
-        if token_id is None:
+    def _hand_out(self, outcome: Outcome) -> Delta | Exception:
+        sequence, token_id, score = outcome
+        if token_id == NO_TOKEN:
             self._scheduler.remove(sequence.id)
             # A NaN spreads to the earlier tokens of its chunk, which others would go on reusing.
             self._cache.evict_unheld()
@@ -281,38 +286,3 @@ class TorchEngine(BuiltinEngine):
             self._scheduler.remove(sequence.id)
             self._completed_requests += 1
         return delta
-
-
-def _score_prompts(plan: Plan, logits: Tensor) -> tuple[list[Sequence], Tensor]:
-    """Use up the rows that score prompts. Return the sequences that get a token, and their rows."""
-    sampled, rows = [], []
-    ends = accumulate(chunk.logits for chunk in plan.batch)
-    for sequence, chunk, end in zip(plan.sequences, plan.batch, ends, strict=True):
-        if sequence.prompt_scores is not None:
-            # A position's logits score the token after it.
-            first = chunk.end - chunk.logits + 1
-            if targets := sequence.token_ids[first : min(chunk.end + 1, sequence.prompt_length)]:
-                own = logits[end - chunk.logits : end][: len(targets)]
-                counts = [sequence.params.prompt_logprobs or 0] * len(targets)
-                sequence.prompt_scores += score(own, targets, counts)
-        if chunk.end == len(sequence.token_ids):
-            sampled.append(sequence)
-            rows.append(end - 1)
-    return sampled, logits if len(rows) == len(logits) else logits[rows]
-
-
-def _score_outputs(
-    sampled: list[Sequence], logits: Tensor, token_ids: list[int | None]
-) -> dict[int, Score]:
-    """By row, for the sequences that asked."""
-    counts = {
-        row: sequence.params.logprobs
-        for row, sequence in enumerate(sampled)
-        if sequence.params.logprobs is not None
-    }
-    if not counts:
-        return {}
-    chosen = [token_ids[row] or 0 for row in counts]
-    return dict(
-        zip(counts, score(logits[list(counts)], chosen, list(counts.values())), strict=True)
-    )

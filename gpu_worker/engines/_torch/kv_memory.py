@@ -5,10 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._device import upload
+
 
 class KVShape(NamedTuple):
     layers: int
     heads: int
+    group: int  # How many query heads share each key head.
     head_size: int
     dtype: torch.dtype
 
@@ -22,6 +25,7 @@ class KVMemory:
         self, shape: KVShape, num_blocks: int, block_size: int, device: torch.device
     ) -> None:
         self.shape = shape
+        self.num_blocks = num_blocks
         self.block_size = block_size
         self.device = device
         # Key heads, then value heads. Left uninitialised, so a CPU commits only the pages in use.
@@ -35,26 +39,24 @@ class KVMemory:
                 f"a cache of {num_blocks} blocks needs {gibibytes:.1f} GiB, more than {device} "
                 "has free: lower kv_blocks"
             ) from error
-        self._slots = self._blocks.flatten(2, 3).unbind()
+        # Each is `[planes, slots, head_size]`.
+        self.layers = self._blocks.flatten(2, 3).unbind()
         self._rows = self._blocks.flatten(3).flatten(1, 2).unbind()
         self._first_rows = torch.arange(planes, device=device)[:, None] * num_blocks
         self._scratch = self._rows[0].new_empty(0, self._rows[0].shape[1])
 
-    def indices(self, numbers: list[int] | list[list[int]]) -> Tensor:
-        return torch.tensor(numbers, dtype=torch.long, device=self.device)
-
     def clear(self, blocks: list[int]) -> None:
         """Masked slots still meet a weight of 0, which a NaN left there would survive."""
         if blocks:
-            self._blocks.index_fill_(2, self.indices(blocks), 0)
+            self._blocks.index_fill_(2, upload(blocks, self.device), 0)
 
-    def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-        """Store `[heads, tokens, head_size]` of each."""
-        self._slots[layer].index_copy_(1, slots, torch.cat((keys, values)))
+    def write(self, layer: int, slots: Tensor, keys_and_values: Tensor) -> None:
+        """Store `[tokens, planes, head_size]`."""
+        self.layers[layer].index_copy_(1, slots, keys_and_values.transpose(0, 1))
 
     def locate(self, blocks: list[int]) -> Tensor:
         """Where `read` finds these blocks, in any layer."""
-        return (self._first_rows + self.indices(blocks)).flatten()
+        return (self._first_rows + upload(blocks, self.device)).flatten()
 
     def read(self, layer: int, *locations: Tensor) -> list[Tensor]:
         """Keys and values for each location, as `[heads, tokens, head_size]`.

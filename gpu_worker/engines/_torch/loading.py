@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
@@ -20,10 +21,13 @@ from .._pretrained import (
 )
 from .._weights import WeightLayout
 from . import tensor_parallel
-from .compatibility import adopt_paged_attention, check_config
+from .attention import IMPLEMENTATION
+from .compatibility import check_config, check_logits, own_logits, survey, windows_of
 from .kv_memory import KVShape
-from .linear import choose_kernels, replace_linear_layers
+from .linear import pack_linear_layers, replace_linear_layers
+from .llama import Llama, is_like_llama
 from .ranks import Ranks
+from .runner import OwnCode
 from .weights import WeightLoader, mark_origins
 
 logger = logging.getLogger("gpu_worker")
@@ -33,7 +37,7 @@ _OTHER_ENGINES = ". The engines 'transformers' and 'vllm' serve more kinds of mo
 
 @dataclass(frozen=True, slots=True)
 class LoadedModel:
-    module: Any
+    module: nn.Module
     kv_shape: KVShape
     tokenizer: Tokenizer
     vocab_size: int
@@ -66,13 +70,13 @@ def load(
         replace_linear_layers(module)
         if ranks.size > 1:
             # On the CPU, so that no GPU ever has to hold the whole model.
-            tensor_parallel.shard(module, ranks.rank, ranks.size)
-        module.to(device)
-    with explained(refusal, _OTHER_ENGINES):
-        kv_shape = adopt_paged_attention(module, device)
-    if device.type == "cpu":
-        choose_kernels(module)
+            tensor_parallel.shard(module, ranks)
+        mark_origins(module.to(device))
     ends = as_token_ids(module.generation_config.eos_token_id)
+    # One rank may read its files for longer than the others wait in a collective of the model.
+    ranks.wait_for_all()
+    with explained(refusal, _OTHER_ENGINES):
+        module, kv_shape = _onto_paged_cache(module, device)
     return LoadedModel(
         module,
         kv_shape,
@@ -81,3 +85,15 @@ def load(
         context_length,
         WeightLoader(module, layout),
     )
+
+
+def _onto_paged_cache(model: Any, device: torch.device) -> tuple[nn.Module, KVShape]:
+    """The module that a step runs, which is made of `model`'s parts, and what it needs cached."""
+    config = model.config
+    expected = own_logits(model, device)
+    model.set_attn_implementation(IMPLEMENTATION)
+    shape = survey(model, device)
+    module = Llama(model, windows_of(config)) if is_like_llama(config) else OwnCode(model)
+    pack_linear_layers(module)
+    check_logits(module, shape, expected)
+    return module, shape

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._local_rank import local_rank
 from .batch import Chunk, flatten, unflatten
 
 logger = logging.getLogger("gpu_worker")
@@ -16,6 +17,9 @@ logger = logging.getLogger("gpu_worker")
 # Followers wait for the next batch however long the server is idle. A dead peer still wakes them:
 # its sockets close.
 _IDLE_TIMEOUT = timedelta(days=3650)
+# Within a step no rank is idle. NCCL may never notice a dead peer, but it does end a process whose
+# collective has timed out.
+_STEP_TIMEOUT = timedelta(minutes=5)
 # Each order starts with a number: one of these, or else the length of a batch.
 _STOP, _WEIGHT = 0, -1
 # A weight travels as its bytes, since gloo does not know every dtype. This list names its dtype.
@@ -34,11 +38,16 @@ class Ranks:
         joined = dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if joined else 0
         self.size = dist.get_world_size() if joined else 1
-        self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank)) if joined else 0
-        # gloo sleeps while it waits, where NCCL would spin on the GPU.
-        self._group = (
-            dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT) if self.size > 1 else None
-        )
+        self.local_rank = int(os.environ.get("LOCAL_RANK", 0)) if joined else 0
+        self._group = self.model_group = None
+        if self.size > 1:
+            # gloo sleeps while it waits, where NCCL would spin on the GPU.
+            self._group = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
+            self.model_group = dist.new_group(timeout=_STEP_TIMEOUT)
+            self.local_rank = local_rank(self._group)
+
+    def wait_for_all(self) -> None:
+        self.minimum(0)
 
     def minimum(self, value: int) -> int:
         if self._group is None:
@@ -73,15 +82,17 @@ class Ranks:
         if self._group is None:
             return
         try:
-            if tell_followers:
+            if tell_followers and dist.is_initialized():  # An abort leaves no group.
                 self._broadcast([_STOP])
         except RuntimeError as error:
             # Closing the group wakes the rest, and the death is for whoever owns them to report.
             logger.info("a rank was gone before it could be told to stop: %s", error)
         finally:
-            group, self._group = self._group, None
+            groups = self._group, self.model_group
+            self._group = self.model_group = None
             if dist.is_initialized():
-                dist.destroy_process_group(group)
+                for group in groups:
+                    dist.destroy_process_group(group)
 
     def _broadcast(self, numbers: list[int]) -> list[int]:
         tensor = torch.tensor(numbers, dtype=torch.long)

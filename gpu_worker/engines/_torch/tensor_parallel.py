@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .linear import Linear
+from .ranks import Ranks
 from .weights import part_of
 
 # A wrong split gives plausible nonsense, so only layouts that are tested against one rank pass.
@@ -29,8 +30,8 @@ def check_divisible(config: Any, size: int) -> None:
         )
 
 
-def shard(model: Any, rank: int, size: int) -> None:
-    config = model.config
+def shard(model: Any, ranks: Ranks) -> None:
+    config, rank, size = model.config, ranks.rank, ranks.size
     heads = config.num_attention_heads
     own_heads = _share_of_heads(heads, getattr(config, "num_key_value_heads", heads), rank, size)
     if config.model_type == "gpt2":
@@ -42,6 +43,9 @@ def shard(model: Any, rank: int, size: int) -> None:
             _shard_attention(layer.self_attn, *own_heads)
             _shard_mlp(layer.mlp, ["gate_proj", "up_proj"], "down_proj", rank, size)
     _shard_vocabulary(model, rank, size)
+    for module in model.modules():
+        if isinstance(module, _Collective):
+            module.ranks = ranks
 
 
 def _share(total: int, rank: int, size: int) -> range:
@@ -105,7 +109,13 @@ def _keep_outputs(linear: Linear, *spans: range) -> None:
         linear.bias = part_of(linear.bias, 0, *spans)
 
 
-class _SummedLinear(nn.Module):
+class _Collective(nn.Module):
+    """A layer that all ranks compute together."""
+
+    ranks: Ranks
+
+
+class _SummedLinear(_Collective):
     """A linear layer of which each rank has some of the inputs."""
 
     def __init__(self, whole: Linear, inputs: range) -> None:
@@ -115,11 +125,12 @@ class _SummedLinear(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         output: Tensor = self.part(hidden)
-        dist.all_reduce(output)
+        if output.numel():
+            dist.all_reduce(output, group=self.ranks.model_group)
         return output
 
 
-class _SummedEmbedding(nn.Module):
+class _SummedEmbedding(_Collective):
     """An embedding of which each rank has some of the tokens."""
 
     def __init__(self, part: nn.Module, token_ids: range) -> None:
@@ -130,11 +141,11 @@ class _SummedEmbedding(nn.Module):
     def forward(self, token_ids: Tensor) -> Tensor:
         foreign = (token_ids < self._token_ids.start) | (token_ids >= self._token_ids.stop)
         output: Tensor = self.part((token_ids - self._token_ids.start).masked_fill_(foreign, 0))
-        dist.all_reduce(output.masked_fill_(foreign[..., None], 0))
+        dist.all_reduce(output.masked_fill_(foreign[..., None], 0), group=self.ranks.model_group)
         return output
 
 
-class _GatheredHead(nn.Module):
+class _GatheredHead(_Collective):
     """An output layer of which each rank has some of the tokens."""
 
     def __init__(self, part: Linear, widths: list[int]) -> None:
@@ -148,5 +159,5 @@ class _GatheredHead(nn.Module):
         padded = nn.functional.pad(own, (0, max(self._widths) - own.shape[-1]))
         parts = [torch.empty_like(padded) for _ in self._widths]
         if padded.numel():
-            dist.all_gather(parts, padded)
+            dist.all_gather(parts, padded, self.ranks.model_group)
         return torch.cat([p[..., :width] for p, width in zip(parts, self._widths, strict=True)], -1)

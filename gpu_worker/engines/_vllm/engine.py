@@ -14,6 +14,7 @@ from ..._types import Delta, GenerationRequest, RequestId, Weights
 from ..._validation import check_counts, check_request, check_type
 from .._builtin import BuiltinEngine
 from .._device import gpu_memory_in_use
+from .._gpu_share import USABLE, gpu_share
 from .._pretrained import as_token_ids
 from .cache_events import CacheEvents
 from .requests import VllmRequest
@@ -267,9 +268,10 @@ def _start(vllm: Any, model: str, device: str | None, options: Mapping[str, Any]
         )
     # Any other publisher would listen on every interface.
     events = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
-    arguments = vllm.EngineArgs(
-        model=model, kv_events_config=events, **{"disable_log_stats": True, **options}
-    )
+    defaults: dict[str, Any] = {"disable_log_stats": True}
+    if (share := gpu_share()) is not None:
+        defaults["gpu_memory_utilization"] = USABLE * share  # Of the GPU's total memory.
+    arguments = vllm.EngineArgs(model=model, kv_events_config=events, **{**defaults, **options})
     return vllm.LLMEngine.from_engine_args(arguments)
 
 

@@ -120,10 +120,29 @@ def test_at_any_size_of_block_and_chunk(make_engine, tiny, block_size, prefill_c
     assert run_batch(engine, prompts) == expected
 
 
+def test_on_every_path_where_a_prompt_ends_at_the_edge_of_a_tile(make_engine, tiny, path):
+    prompts = [random_prompt(n, n) for n in (63, 64, 65, 66, 127, 128, 129, 130)]
+    expected = [reference_tokens(tiny("llama"), prompt, 3, ignore_eos=True) for prompt in prompts]
+    engine = make_engine(dtype="float32", **path)
+    assert [run_batch(engine, [prompt], max_tokens=3)[0] for prompt in prompts] == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "kv_blocks"),
+    [("llama", {}, 8), ("qwen3", {}, 256), ("gemma3_text", MIXED_LAYERS, 256)],
+)
+def test_on_every_path_in_a_mixed_batch(make_engine, tmp_path, path, family, config, kv_blocks):
+    model = build_model(tmp_path, family, **config)
+    prompts = mixed_prompts()
+    expected = [reference_tokens(model, prompt, 4, ignore_eos=True) for prompt in prompts]
+    engine = make_engine(model, dtype="float32", prefill_chunk=40, kv_blocks=kv_blocks, **path)
+    assert run_batch(engine, prompts, max_tokens=4) == expected
+
+
 def test_when_decoding_is_cut_into_many_groups(make_engine, monkeypatch):
     prompts = [random_prompt(n % 3, 80)[: 10 * n] + random_prompt(n, 1 + 7 * n) for n in range(14)]
     expected = [run_batch(make_engine(), [prompt])[0] for prompt in prompts[::3]]
-    monkeypatch.setattr("gpu_worker.engines._torch.attention._GROUP_BYTES", {"cpu": 50_000})
+    monkeypatch.setattr("gpu_worker.engines._torch.torch_attention._GROUP_BYTES", {"cpu": 50_000})
     assert run_batch(make_engine(prefill_chunk=2048), prompts)[::3] == expected
 
 
@@ -139,21 +158,17 @@ def test_half_precision_mostly_agrees_with_float32(make_engine, dtype):
 @pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 class TestOnCuda:
-    @pytest.mark.parametrize("kv_blocks", [8, 256])
-    def test_float32_tokens_are_those_of_generate(self, make_engine, tiny, kv_blocks):
-        prompts = mixed_prompts()
-        expected = [reference_tokens(tiny("llama"), p, 8, ignore_eos=True) for p in prompts]
-        engine = make_engine(device="cuda", dtype="float32", kv_blocks=kv_blocks)
-        assert run_batch(engine, prompts) == expected
-
-    def test_defaults_are_half_precision_and_a_cache_sized_from_free_memory(self, make_engine):
+    def test_defaults_are_half_precision_triton_and_a_cache_sized_from_free_memory(
+        self, make_engine, tmp_path
+    ):
+        model = build_model(tmp_path, num_attention_heads=16, num_key_value_heads=8, head_dim=128)
         free, _total = torch.cuda.mem_get_info(0)
-        engine = make_engine(SMOL, device=None, kv_blocks=None)
-        assert engine.info()["device"] == "cuda:0"
-        assert engine.info()["dtype"] in ("bfloat16", "float16")
+        engine = make_engine(model, device=None, kv_blocks=None, block_size=64)
+        info = engine.info()
+        assert (info["device"], info["attention"]) == ("cuda:0", "triton")
+        assert info["dtype"] in ("bfloat16", "float16")
         assert free / 2 < engine.stats()["gpuMemUsage"] < free
-        chat = engine.tokenize([{"role": "user", "content": "What is the capital of France?"}])
-        assert "Paris" in text_of(run_alone(engine, chat, max_tokens=20))
+        assert len(run_alone(engine, [5])) == 8
         engine.close()
         assert engine.stats()["gpuMemUsage"] < free / 10
 

@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, LlamaModel
+from transformers import AutoConfig, Phi3Model
 
 from gpu_worker.engines import TransformersEngine
 from gpu_worker.engines._torch import linear
@@ -48,6 +48,7 @@ def test_info_describes_the_engine(make_engine, folder):
         "context_length": 2048,
         "block_size": 8,
         "ranks": 1,
+        "attention": "torch",
     }
     assert engine.stats()["kvCacheStats"]["maxNumBlocks"] * 8 >= 64 * 2048
     assert len(run_alone(engine, [5])) == 8
@@ -112,14 +113,16 @@ def test_a_model_is_refused_by_what_its_layers_ask(refusal, tmp_path, family, co
     assert reason in refusal(build_model(tmp_path, family, **config))
 
 
-def test_a_model_that_computes_something_else_on_the_paged_cache_is_refused(refusal, monkeypatch):
-    forward = LlamaModel.forward
+def test_a_model_that_computes_something_else_on_the_paged_cache_is_refused(
+    refusal, tiny, monkeypatch
+):
+    forward = Phi3Model.forward
 
     def ignoring_positions(self, *, position_ids=None, **arguments):
         return forward(self, **arguments)
 
-    monkeypatch.setattr(LlamaModel, "forward", ignoring_positions)
-    assert "differ from those of its own code" in refusal(None)
+    monkeypatch.setattr(Phi3Model, "forward", ignoring_positions)
+    assert "differ from those of its own code" in refusal(tiny("phi3"))
 
 
 def test_pickled_weights_are_never_loaded(refusal, folder):
@@ -206,19 +209,16 @@ def test_a_stop_string_that_is_a_special_token_ends_an_answer(make_engine):
 def test_the_trial_step_that_sizes_a_gpu_cache_fills_a_batch(tiny):
     cpu = torch.device("cpu")
     model, shapes = load(tiny("llama"), cpu, None, 100, Ranks()), []
-    model.module.lm_head.register_forward_hook(lambda _, __, logits: shapes.append(logits.shape))
+    model.module.head.register_forward_hook(lambda _, __, logits: shapes.append(logits.shape))
     run_largest_step(model, cpu, block_size=16, max_batch=4, prefill_chunk=256)
-    assert shapes == [(1, 5, 320)]
+    assert shapes == [(5, 320)]
 
 
-@pytest.mark.parametrize("kernel", linear._KERNELS)
-@pytest.mark.parametrize("threads", [1, 2, 12])
-def test_whichever_kernel_is_measured_fastest_gives_the_same_product(monkeypatch, kernel, threads):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    for outputs in (9, 16):
-        plain = torch.nn.Linear(8, outputs).requires_grad_(False)
-        layer = linear.Linear(plain.weight, plain.bias)
-        layer.kernels = [kernel] * 5
-        for rows in (0, 1, 3, 100):
-            hidden = torch.randn(1, rows, 8)
-            torch.testing.assert_close(layer(hidden), plain(hidden))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_packed_weight_gives_the_same_product(dtype):
+    plain = torch.nn.Linear(8, 9, dtype=dtype).requires_grad_(False)
+    layer = linear.Linear(plain.weight, plain.bias)
+    linear.pack_linear_layers(layer)
+    for rows in (0, 1, 3, 100):
+        hidden = torch.randn(1, rows, 8, dtype=dtype)
+        torch.testing.assert_close(layer(hidden), plain(hidden), atol=0.02, rtol=0)

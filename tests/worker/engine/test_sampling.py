@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gpu_worker._types import SamplingParams
-from gpu_worker.engines._sampling import Draw, sample
+from gpu_worker.engines._sampling import Draw, _by_sorting, _by_striking_out, sample
 
 from .driving import mixed_prompts, random_prompt, request, run, run_alone, tokens_of
 
@@ -32,10 +32,22 @@ def test_tokens_are_drawn_with_the_right_probabilities(settings, weights):
     count = 3000
     logits = torch.tensor(PROBABILITIES).log().repeat(count, 1)
     draws = [Draw(SamplingParams(**settings), n % 50, n // 50) for n in range(count)]
-    tokens = sample(logits, draws)
+    tokens = sample(logits, draws).tolist()
     for token, weight in enumerate(weights):
         expected = pytest.approx(weight / sum(weights), abs=0.03 if weight else 0)
         assert tokens.count(token) / count == expected
+
+
+def test_a_gpu_and_a_cpu_find_the_same_nucleus():
+    random = torch.Generator().manual_seed(0)
+    # Rounded, so that many tokens tie.
+    scores = (torch.randn(500, 60, generator=random) * 2).round(decimals=1)
+    noisy = scores + 3 * torch.randn(scores.shape, generator=random)
+    top_p = torch.rand(500, generator=random)
+    by_sorting, by_striking_out = (
+        find(noisy.clone(), scores.softmax(-1), top_p) for find in (_by_sorting, _by_striking_out)
+    )
+    assert by_sorting.tolist() == by_striking_out.tolist() != noisy.argmax(-1).tolist()
 
 
 def test_a_seeded_request_gives_the_same_tokens_whatever_else_is_in_the_batch(make_engine):
@@ -66,4 +78,5 @@ def test_other_seeds_and_no_seed_give_other_tokens(make_engine):
 
 def test_top_k_of_one_is_greedy_even_in_a_tie():
     logits = torch.tensor([[0.0, 3.0, 3.0]] * 20, dtype=torch.bfloat16)
-    assert set(sample(logits, [Draw(SamplingParams(top_k=1), n, 0) for n in range(20)])) == {1}
+    draws = [Draw(SamplingParams(top_k=1), n, 0) for n in range(20)]
+    assert set(sample(logits, draws).tolist()) == {1}

@@ -17,11 +17,21 @@ from ..scoring import load_model
 from .driving import run_batch
 
 
+def weight_bytes(model):
+    """With all that a view keeps alive, but not the packed copy of a tied embedding."""
+    embeddings = {m.weight.shape for m in model.modules() if isinstance(m, torch.nn.Embedding)}
+    return sum(
+        weight.nbytes if weight.is_mkldnn else weight.untyped_storage().nbytes()
+        for weight in model.parameters()
+        if not (weight.is_mkldnn and weight.shape in embeddings)
+    )
+
+
 def serve(rank, device, model, options, prompts, sampling, update=None):
     engine = TorchEngine(model, device=device, dtype="float32", **options)
     runner = engine._runner
     report = {
-        "weight_bytes": sum(p.untyped_storage().nbytes() for p in runner._model.parameters()),
+        "weight_bytes": weight_bytes(runner._model),
         "kv_heads": runner._memory.shape.heads,
     }
     if rank:

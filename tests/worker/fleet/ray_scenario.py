@@ -10,6 +10,7 @@ from ray.cluster_utils import Cluster
 
 import gpu_worker.ray
 import trpc
+from gpu_worker.engines._gpu_share import gpu_share
 
 from ..processes import ends_within
 from .toy_engine import ToyEngine, answer
@@ -32,6 +33,10 @@ class PlacedEngine(ToyEngine):
     @trpc.endpoint
     def place(self):
         return ray.get_runtime_context().get_node_id(), os.environ["CUDA_VISIBLE_DEVICES"]
+
+    @trpc.endpoint
+    def share(self):
+        return gpu_share()
 
 
 def broken_engine():
@@ -62,6 +67,7 @@ async def lose_a_node(cluster, second):
         places = {address: await ask(address, "place") for address in first_addresses}
         seen["nodes"] = len({node for node, _ in places.values()})
         seen["gpus each"] = [len(gpus.split(",")) for _, gpus in places.values()]
+        seen["shares"] = [await ask(first_addresses[0], "share")]
         [survivor] = [address for address in places if places[address][0] != second.node_id]
         try:
             async with trpc.connect(survivor) as stranger:
@@ -92,6 +98,9 @@ async def lose_a_node(cluster, second):
         seen["the replacement served"] = await ask(heir, "requests_seen") > 0
         pids = [await ask(address, "pid") for address in (survivor, heir)]
     seen["ended"] = [ends_within(pid, 20) for pid in pids]
+    halves = gpu_worker.ray.launch(PlacedEngine, workers=2, gpus_per_worker=0.5, key=KEY)
+    async with halves as router:
+        seen["shares"] += [await ask(address, "share") for address in await addresses(router)]
     seen["load error"] = await error_of(gpu_worker.ray.launch(broken_engine, workers=1))
     seen["no room"] = await error_of(
         gpu_worker.ray.launch(ToyEngine, workers=1, gpus_per_worker=3, placement_timeout=0.1)

@@ -50,6 +50,10 @@ def test_a_node_removed_under_load_breaks_no_stream_and_ray_replaces_its_worker(
     assert seen["the replacement served"]
 
 
+def test_a_worker_with_a_fraction_of_a_gpu_knows_its_share(seen):
+    assert seen["shares"] == [None, 0.5, 0.5]
+
+
 def test_leaving_the_block_ends_every_worker(seen):
     assert seen["ended"] == [True, True]
 

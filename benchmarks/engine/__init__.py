@@ -1,0 +1,1 @@
+"""The torch engine beside transformers, vLLM and llama.cpp."""
