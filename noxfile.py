@@ -43,8 +43,9 @@ def requirements_of(session: nox.Session, package: str) -> list[str]:
 
 
 def download_model(session: nox.Session) -> None:
-    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    session.run("hf", "download", model, "--include", "*.json", "--include", "model.safetensors")
+    """By loading it, since a mirror of the Hub may serve files and yet not list them."""
+    load = "pipeline('text-generation', 'HuggingFaceTB/SmolLM2-135M-Instruct')"
+    session.run("python", "-c", f"from transformers import pipeline; {load}")
 
 
 def install_vllm(session: nox.Session, *more: str) -> None:
