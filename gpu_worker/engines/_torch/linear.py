@@ -8,6 +8,10 @@ from transformers.pytorch_utils import Conv1D
 
 from .weights import joined, packed, transposed
 
+# From this many rows, converting a weight to float32 takes less time than it saves.
+_MIN_ROWS_TO_WIDEN = 4
+_WIDENED_BLOCK_SIZE = 1 << 22  # Numbers at a time, so that memory never holds a whole wide copy.
+
 
 class Linear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -24,6 +28,9 @@ class Linear(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         weight = self.weight
         if not weight.is_mkldnn:
+            is_half_on_cpu = weight.is_cpu and weight.dtype.itemsize == 2
+            if is_half_on_cpu and hidden.numel() >= _MIN_ROWS_TO_WIDEN * weight.shape[1]:
+                return self._in_float32(hidden)
             return nn.functional.linear(hidden, weight, self.bias)
         if not hidden.numel():  # oneDNN has no product of no rows.
             return hidden.new_empty(*hidden.shape[:-1], weight.shape[0])
@@ -31,6 +38,15 @@ class Linear(nn.Module):
             hidden, weight, self.bias, "none", [], ""
         )
         return output
+
+    def _in_float32(self, hidden: Tensor) -> Tensor:
+        """Where oneDNN has no kernel for half precision, torch's own is several times slower."""
+        wide = hidden.float()
+        blocks = torch.split(self.weight, max(1, _WIDENED_BLOCK_SIZE // self.weight.shape[1]))
+        output = torch.cat([wide @ block.float().T for block in blocks], -1)
+        if self.bias is not None:
+            output += self.bias
+        return output.to(hidden.dtype)
 
 
 def replace_linear_layers(model: nn.Module) -> None:

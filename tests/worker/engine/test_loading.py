@@ -222,3 +222,14 @@ def test_a_packed_weight_gives_the_same_product(dtype):
     for rows in (0, 1, 3, 100):
         hidden = torch.randn(1, rows, 8, dtype=dtype)
         torch.testing.assert_close(layer(hidden), plain(hidden), atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_weight_widened_block_by_block_gives_the_same_product(dtype, bias, monkeypatch):
+    monkeypatch.setattr(linear, "_WIDENED_BLOCK_SIZE", 32)
+    plain = torch.nn.Linear(8, 9, bias=bias, dtype=dtype).requires_grad_(False)
+    layer = linear.Linear(plain.weight, plain.bias)
+    for shape in ((0, 8), (3, 8), (4, 8), (1, 100, 8)):
+        hidden = torch.randn(shape, dtype=dtype)
+        torch.testing.assert_close(layer(hidden), plain(hidden), atol=0.02, rtol=0)
