@@ -70,6 +70,8 @@ def main() -> int:
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "PYTEST_ADDOPTS": f"-p timeout -p trio {os.environ.get('PYTEST_ADDOPTS', '')}",
         }
+        if args.device == "cpu":
+            env["TRITON_INTERPRET"] = "1"
         for name in [args.only] if args.only else _PARTS:
             seconds, module = _PARTS[name]
             started = time.monotonic()
