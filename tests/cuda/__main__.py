@@ -6,9 +6,11 @@ What else is needed, `python -m tests.cuda.wheels` gathers beforehand, where the
 
 import argparse
 import os
+import platform
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from contextlib import suppress
@@ -26,7 +28,9 @@ _HAS_GPU = "import sys, torch; sys.exit(not torch.cuda.is_available())"
 def _install_wheels(folder: str) -> None:
     if wheels := sorted(WHEELS.glob("*.whl")):
         options = ["--quiet", "--no-index", "--no-deps", "--target", folder]
-        subprocess.run([sys.executable, "-m", "pip", "install", *options, *wheels], check=True)
+        if subprocess.run([sys.executable, "-m", "pip", "install", *options, *wheels]).returncode:
+            host = f"--python {sysconfig.get_python_version()} --machine {platform.machine()}"
+            sys.exit(f"The wheels did not install. For this host, gather them with {host}.")
     else:
         print(f"There are no wheels in {WHEELS}, so this Python's own packages must do.")
 
