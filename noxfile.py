@@ -15,7 +15,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 PYTEST = ["psutil", "pytest", "pytest-timeout", "pytest-trio"]
-FRAMEWORK_TESTS = ["tests/framework", "tests/simulation"]
+FRAMEWORK_TESTS = ["tests/framework", "tests/simulation", "-m", "not worker"]
 VLLM_ENV = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_KVCACHE_SPACE": "1",

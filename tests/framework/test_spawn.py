@@ -216,7 +216,9 @@ _PARENT = """
 """
 _AS_ON_MACOS = """
 import ctypes, fcntl, os, socket
-del os.pidfd_open, os.memfd_create, fcntl.F_SETSIG, socket.SO_PEERCRED
+del fcntl.F_SETSIG, socket.SO_PEERCRED
+for name in ("pidfd_open", "memfd_create"):
+    vars(os).pop(name, None)
 
 def find_symbol(library, name, find=ctypes.CDLL.__getitem__):
     return find(library, "no such symbol" if name == "memfd_create" else name)

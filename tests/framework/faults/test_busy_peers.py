@@ -139,10 +139,9 @@ def test_ten_thousand_clients_connect_and_leave(remote_address, processes):
 
 def _allow_no_more_descriptors(pid):
     """Returns the limits as they were."""
-    taken = set(map(int, os.listdir(f"/proc/{pid}/fd")))
-    lowest_free = min(set(range(len(taken) + 1)) - taken)
     _, hard = resource.prlimit(pid, resource.RLIMIT_NOFILE)
-    return resource.prlimit(pid, resource.RLIMIT_NOFILE, (lowest_free, hard))
+    # Only the standard streams are sure to stay taken: libzmq may be closing any other.
+    return resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, hard))
 
 
 @pytest.mark.parametrize("remote_address", ["unix", "tcp"], indirect=True)

@@ -9,6 +9,7 @@ import anyio
 import pytest
 
 import trpc
+from trpc._transport.linux import open_pidfd
 
 # A wait that only a broken promise can use up.
 PATIENCE = 20
@@ -65,16 +66,16 @@ def freeze(process):
 @contextmanager
 def all_end(*pids):
     """Checks that processes which are alive on entry end after the block. Survivors are killed."""
-    handles = {pid: os.pidfd_open(pid) for pid in pids}
+    handles = {pid: open_pidfd(pid) for pid in pids}
     try:
         assert not select.select(handles.values(), [], [], 0)[0]
         yield
         survivors = [pid for pid in pids if not select.select([handles[pid]], [], [], PATIENCE)[0]]
         assert not survivors
     finally:
-        for handle in handles.values():
+        for pid, handle in handles.items():
             if not select.select([handle], [], [], 0)[0]:
-                signal.pidfd_send_signal(handle, signal.SIGKILL)
+                os.kill(pid, signal.SIGKILL)
             os.close(handle)
 
 

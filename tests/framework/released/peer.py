@@ -6,6 +6,7 @@
 import collections
 import contextlib
 import dataclasses
+import fcntl
 import fractions
 import itertools
 import pathlib
@@ -212,5 +213,7 @@ async def call(addresses):
 
 
 if __name__ == "__main__":
+    # The release needs these to receive shared memory, and conda-forge's Python lacks them.
+    vars(fcntl).update(F_GET_SEALS=1034, F_SEAL_SHRINK=2)
     print(trpc.__file__, flush=True)
     anyio.run({"serve": serve, "call": call}[sys.argv[1]], sys.argv[2:])

@@ -20,10 +20,11 @@ from ..processes import ROOT
 FORK = multiprocessing.get_context("fork")
 
 
-def _wait_for_a_signal(started):
+def _interrupt_itself():
+    # From Python 3.13, a fork of any thread but the main one misses a signal that comes while it
+    # runs Python code. `raise_signal` runs the handler itself.
     try:
-        started.set()
-        time.sleep(PATIENCE)
+        signal.raise_signal(signal.SIGINT)
     except KeyboardInterrupt:
         os._exit(42)
 
@@ -41,10 +42,8 @@ class Forker:
         return helper.exitcode
 
     def interrupt(self):
-        helper = FORK.Process(target=_wait_for_a_signal, args=[started := FORK.Event()])
+        helper = FORK.Process(target=_interrupt_itself)
         helper.start()
-        started.wait()
-        os.kill(helper.pid, signal.SIGINT)
         helper.join()
         return helper.exitcode
 

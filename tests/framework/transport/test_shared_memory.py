@@ -1,7 +1,7 @@
 """Large buffers on unix:// travel in shared memory that is pooled, bounded and safe to hold."""
 
+import ctypes
 import errno
-import fcntl
 import gc
 import os
 import weakref
@@ -245,8 +245,10 @@ async def test_a_kept_array_costs_no_descriptor(address):
 
 _PYTHON_BUILT_ON_OLD_HEADERS = """
     import fcntl, os, sys
-    del os.memfd_create, os.pidfd_open, os.MFD_CLOEXEC, os.MFD_ALLOW_SEALING
-    del fcntl.F_GET_SEALS, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK, fcntl.F_SEAL_GROW
+    for module in (os, fcntl):
+        for name in dir(module):
+            if name.startswith(("memfd_", "pidfd_", "MFD_")) or "SEAL" in name:
+                delattr(module, name)
     import trpc
     from tests.framework.transport.arrays import filled, segment_of
 
@@ -309,16 +311,15 @@ async def test_cancelled_transfers_give_their_segments_back(address, backend):
         assert await client.locate(array) is not None
 
 
-def _segment(seals):
-    fd = os.memfd_create("stranger", os.MFD_ALLOW_SEALING)
+def _unsealed_segment():
+    fd = ctypes.CDLL(None).memfd_create(b"stranger", 0)
     os.ftruncate(fd, 2 * MIB)
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
     return fd
 
 
 _OFFER, _ATTACH, _RETURN, _ATTACH_BRIEFLY = 1, 2, 3, 6
 _MISDEEDS = {
-    "a segment that could shrink": lambda peer: peer.send_record(_OFFER, 0, _segment(0)),
+    "a segment that could shrink": lambda peer: peer.send_record(_OFFER, 0, _unsealed_segment()),
     "a file for a segment": lambda peer: peer.send_record(_OFFER, 0, os.open(__file__, 0)),
     "an offer without a descriptor": lambda peer: peer.send_record(_OFFER, 0),
     "a segment that was never offered": lambda peer: peer.send_record(_ATTACH, 7),
@@ -326,7 +327,7 @@ _MISDEEDS = {
     "data in no segment": lambda peer: peer.send([CALL, 0, b"", -9, "echo", 0, None, 0]),
     "a segment that was never lent": lambda peer: peer.send_record(_RETURN, 7),
     "segments without end": lambda peer: [
-        peer.send_record(_OFFER, number, _segment(fcntl.F_SEAL_SHRINK)) for number in range(129)
+        peer.send_record(_OFFER, number, linux.create_sealed_memory(2 * MIB)) for number in range(129)
     ],
 }
 
