@@ -17,7 +17,7 @@ from typing import Any
 
 try:
     import ray
-    from ray.exceptions import RayActorError, RayError
+    from ray.exceptions import ActorDiedError, RayActorError, RayError
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "trpc.ray needs ray; install trpc with its extra `ray`", name=error.name
@@ -149,9 +149,15 @@ class _RayLauncher(Launcher):
         runtime, plan = current_runtime(), self._plan
         actor = self._actor_class.remote()
         try:
-            life = _Life(actor, name)
             try:
-                host, port, pid = await self._wait_placed(actor, name)
+                try:
+                    host, port, pid = await self._wait_placed(actor, name)
+                except ActorDiedError as error:
+                    # Ray places actors on a dead node until it learns of the death, as it now has.
+                    # None of the user's code has run, so a second try repeats nothing.
+                    logger.warning("placing %s again: %s", name, error)
+                    actor = self._actor_class.remote()
+                    host, port, pid = await self._wait_placed(actor, name)
                 env = await self._rank_variables(index, size, host, port)
                 env |= self._recipe.env_of(index)
                 levels = logs.levels() if plan.forward_logs else None
@@ -162,6 +168,7 @@ class _RayLauncher(Launcher):
             except RayError as error:
                 message = f"{name} failed to start: {error}"
                 raise RPCConnectionLost(message, error, may_have_run=False) from None
+            life = _Life(actor, name)
             async with runtime.open_nursery() as nursery:
                 nursery.start(life.read_reports, f"reports of {name}")
                 address, plain_methods = await life.wait_ready()
