@@ -102,7 +102,8 @@ async def child(role, backend, targets, findings, prefix):
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         cwd=ROOT,
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        # Left to choose its threshold, glibc keeps freed arrays, which would look like a leak.
+        env=os.environ | {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": "131072"},
     )
     started = Child(f"{backend} {role}", process, findings)
     async with process.stdin, process.stdout, trio.open_nursery() as nursery:
