@@ -10,7 +10,7 @@ from ._codec import Parcel
 from ._connection import COPIED_AT_ONCE, Connection
 from ._devices import wait_for_device
 from ._protocol import Window
-from ._runtime import Condition, Runtime, interruptible, protected, run_on_loop
+from ._runtime import Condition, Runtime, Task, interruptible, protected, run_on_loop
 from ._stream import Pacer, Stream
 
 
@@ -46,11 +46,20 @@ class Outlet:
         source: AsyncIterable[Any],
         runtime: Runtime,
         transform: Callable[[Any], Any] | None = None,
+        task: Task | None = None,
     ) -> bool:
-        """Send what `source` yields, and close it here. Returns whether it came to its end."""
+        """Send what `source` yields, and close it here. Returns whether it came to its end.
+
+        `task` is this one, if its cancellation may come some time after `close`.
+        """
         iterator = aiter(source)
         try:
-            return await self._send_items(iterator, runtime, transform)
+            has_ended = await self._send_items(iterator, runtime, transform)
+            if not has_ended and task is not None:
+                # A task is cancelled once. Better here than in the middle of the source's cleanup.
+                task.cancel()
+                await runtime.checkpoint()
+            return has_ended
         finally:
             if self.is_item_being_read:  # the generator's cleanup may change what it last yielded
                 self.close()

@@ -1,5 +1,7 @@
 import asyncio
 import itertools
+import os
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -254,6 +256,32 @@ async def test_a_blocking_client_reads_an_async_source_on_the_callers_loop(backe
         assert await client.total(bound_to_this_loop()) == 5
         assert await collect(client.double(upload([1, 2]))) == [2, 4]
     assert journal.entries == ["began", "ended"]
+
+
+class Mortal:
+    async def die_after_an_item(self, items):
+        await anext(items)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize("backend", ["asyncio"])
+async def test_a_source_that_waits_for_credit_is_not_cancelled_in_its_cleanup(backend):
+    """A loss stops the stream at once, but fails the call only when its cause is known."""
+    journal = Journal()
+
+    async def endless():
+        try:
+            while True:
+                yield 0
+        finally:
+            await journal.wait("failed")
+            journal.note("ended")
+
+    async with trpc.spawn(Mortal, max_stream_items=1) as client:
+        with pytest.raises(trpc.RPCConnectionLost):
+            await client.die_after_an_item(endless())
+        journal.note("failed")
+        await journal.wait("ended")
 
 
 @pytest.mark.parametrize("loop", ["trio", "asyncio", "the client's own", "a thread"])

@@ -68,7 +68,7 @@ class Upload(Job[None]):
 
     async def _pump(self, loop: Runtime, task: Task) -> None:
         try:
-            has_ended = await self._outlet.pump(self._source, loop)
+            has_ended = await self._outlet.pump(self._source, loop, task=task)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and loop is self._runtime:
                 raise  # which ends the client's block, and so the call
