@@ -1,6 +1,5 @@
 """A peer or a link that is slow is not dead, and costs the other side no memory."""
 
-import os
 import resource
 import signal
 import time

@@ -327,7 +327,8 @@ _MISDEEDS = {
     "data in no segment": lambda peer: peer.send([CALL, 0, b"", -9, "echo", 0, None, 0]),
     "a segment that was never lent": lambda peer: peer.send_record(_RETURN, 7),
     "segments without end": lambda peer: [
-        peer.send_record(_OFFER, number, linux.create_sealed_memory(2 * MIB)) for number in range(129)
+        peer.send_record(_OFFER, number, linux.create_sealed_memory(2 * MIB))
+        for number in range(129)
     ],
 }
 
