@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack
 
 import anyio
 import numpy
+import psutil
 import pytest
 import trio
 
@@ -190,13 +191,7 @@ async def test_a_member_that_fails_to_start_raises_its_error_and_stops_the_rest(
 
 
 def children():
-    threads = os.listdir("/proc/self/task")
-    return [pid for thread in threads for pid in read(f"/proc/self/task/{thread}/children").split()]
-
-
-def read(path):
-    with open(path) as file:
-        return file.read()
+    return psutil.Process().children()
 
 
 async def test_roll_and_resize_fail_no_call_and_let_running_ones_finish(backend):
