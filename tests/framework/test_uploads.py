@@ -258,6 +258,71 @@ async def test_a_blocking_client_reads_an_async_source_on_the_callers_loop(backe
     assert journal.entries == ["began", "ended"]
 
 
+@pytest.mark.parametrize("loop", ["trio", "asyncio"])
+@pytest.mark.parametrize("is_call_over", [False, True])
+def test_a_source_whose_loop_ends_fails_its_call_and_logs_nothing(loop, is_call_over, caplog):
+    async def source():
+        try:
+            yield 1
+            await anyio.sleep_forever()
+        finally:
+            if is_call_over:
+                stream.close()
+
+    async def read_one_and_leave():
+        assert await anext(stream) == 2
+
+    with blocking_client_of(Probe()) as client:
+        stream = client.double(source()).remote_streaming()
+        anyio.run(read_one_and_leave, backend=loop)
+        if not is_call_over:
+            with pytest.raises(RuntimeError, match="among the arguments raised Cancelled"):
+                next(stream)
+    assert caplog.records == []
+
+
+# asyncio gives no sign that it is ending, and abandons a task that starts then.
+@pytest.mark.parametrize(
+    ("loop", "when"),
+    [("trio", "as it ends"), ("trio", "after its end"), ("asyncio", "after its end")],
+)
+def test_a_source_that_is_due_to_start_on_a_loop_that_ends_fails_its_call(
+    loop, when, make_address, caplog
+):
+    address, held = make_address("unix"), []
+
+    async def source():
+        yield 1
+        await anyio.sleep_forever()
+
+    def let_the_call_through():
+        server.bind(address)
+        server.start()
+        assert client.total(number for number in [1]).remote() == 1
+
+    async def closed_with_the_loop():
+        try:
+            yield
+        finally:
+            let_the_call_through()
+
+    async def begin_and_leave():
+        with anyio.move_on_after(0):  # the stream stays open, and its call waits for a server
+            await anext(stream)
+        if when == "as it ends":
+            held.append(closed_with_the_loop())
+            await anext(held[0])
+
+    with trpc.RPCServer(Probe()) as server, trpc.RPCClient(address) as client:
+        stream = client.double(source()).remote_streaming(timeout=10)
+        anyio.run(begin_and_leave, backend=loop)
+        if when == "after its end":
+            let_the_call_through()
+        with pytest.raises(RuntimeError, match=r"event loop .* has ended"):
+            list(stream)
+    assert caplog.records == []
+
+
 class Mortal:
     async def die_after_an_item(self, items):
         await anext(items)

@@ -201,15 +201,17 @@ class ClientEnd(Connection[ClientSession]):
             name, context = f"upload to {call.method!r}", call.sources_context.copy()
             self._uploads[id] = self.nursery.start(run, name, context)
 
-    def _end_upload(self, call: ClientCall, id: int, error: Exception | None) -> None:
+    def _end_upload(self, call: ClientCall, id: int, error: BaseException | None) -> None:
         self._uploads.pop(id, None)  # so that its task is not cancelled in its last moments
         if error is None:
             self.session.end_stream(id)
             self.flush_soon()
-        elif call.state == "done":
-            logger.error("a stream passed to %r failed", call.method, exc_info=error)
-        else:
+        elif call.state != "done":
+            if not isinstance(error, Exception):  # the caller would take it to be meant for itself
+                error = RuntimeError(f"a stream among the arguments raised {error!r}")
             self.cancel(call, error)
+        elif isinstance(error, Exception | SystemExit):  # a loop that ends cancels its sources
+            logger.error("a stream passed to %r failed", call.method, exc_info=error)
 
     def _stop_upload(self, id: int) -> None:
         if (outlet := self.outlets.get(id)) is not None:

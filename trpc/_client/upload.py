@@ -16,6 +16,8 @@ from .._runtime import Job, Runtime, Task, portable_context, start_thread
 
 logger = logging.getLogger("trpc")
 
+_LOOP_HAS_ENDED = "the event loop that passed a stream among the arguments has ended"
+
 
 class Upload(Job[None]):
     def __init__(
@@ -23,7 +25,7 @@ class Upload(Job[None]):
         runtime: Runtime,
         outlet: Outlet,
         source: Any,
-        on_end: Callable[[Exception | None], None],
+        on_end: Callable[[BaseException | None], None],
     ) -> None:
         """`on_end` is called on the loop if the source ends or fails before it is stopped."""
         super().__init__()
@@ -46,21 +48,24 @@ class Upload(Job[None]):
                 start_thread("upload", partial(portable_context().run, self._pump_in_thread))
             except RuntimeError as error:  # the system has no thread to give
                 self._end(error)
-        elif loop is not None:
-            loop.post(self._start_guest, loop, portable_context())
-        else:
+        elif loop is None:
             return await self._pump(self._runtime, task)
+        elif not loop.call_from_thread(partial(self._start_guest, loop, portable_context())):
+            self._end(RuntimeError(_LOOP_HAS_ENDED))
         try:
             await self.wait(self._runtime)
         finally:
             self._outlet.close()
             if loop is not None:
-                loop.post(self._cancel_guest)
+                loop.call_from_thread(self._cancel_guest)
             if not await self.see_through(self._runtime, linger(loop.thread if loop else None)):
                 logger.debug("%r has not ended with its call; it is left behind", self._source)
 
     def _start_guest(self, loop: Runtime, context: Context) -> None:
-        self._guest = loop.start_guest(partial(self._pump, loop), "upload", context)
+        try:
+            self._guest = loop.start_guest(partial(self._pump, loop), "upload", context)
+        except RuntimeError:
+            self._end(RuntimeError(_LOOP_HAS_ENDED))
 
     def _cancel_guest(self) -> None:
         if self._guest is not None:
@@ -87,8 +92,6 @@ class Upload(Job[None]):
             self._end(None, has_ended)
 
     def _end(self, error: BaseException | None, has_ended: bool = False) -> None:
-        if error is not None and not isinstance(error, Exception):
-            error = RuntimeError(f"a stream among the arguments raised {error!r}")
         if error is not None or has_ended:
             self._runtime.run(self._on_end, error)
         self.finish()

@@ -135,7 +135,10 @@ class Runtime(ABC):
 
     @abstractmethod
     def start_guest(self, body: TaskBody, name: str, context: Context) -> Task:
-        """Start a task for a nursery on another thread's loop, which must cancel and await it."""
+        """Start a task for a nursery on another thread's loop, which must cancel and await it.
+
+        trio raises RuntimeError once its main task has ended.
+        """
 
     @abstractmethod
     def current_task(self) -> object: ...
@@ -155,8 +158,8 @@ class Runtime(ABC):
         """Until an enclosing cancel scope expires: inf for never, and negative if one has."""
 
     @abstractmethod
-    def call_from_thread(self, callback: Callable[[], None]) -> None:
-        """The loop's own way to do that. If the loop has ended, nothing happens."""
+    def call_from_thread(self, callback: Callable[[], None]) -> bool:
+        """The loop's own way to do that. Returns False, and calls nothing, if it has ended."""
 
     async def shielded(self, wait: Callable[[], Awaitable[T]]) -> T:
         """See a wait through. A cancellation or Ctrl-C restarts it, and takes effect afterwards."""

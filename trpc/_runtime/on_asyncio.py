@@ -222,9 +222,11 @@ class AsyncioRuntime(Runtime):
         deadline = anyio.current_effective_deadline()
         return deadline if deadline == math.inf else deadline - self.loop.time()
 
-    def call_from_thread(self, callback: Callable[[], None]) -> None:
+    def call_from_thread(self, callback: Callable[[], None]) -> bool:
         try:
             self.loop.call_soon_threadsafe(callback)
         except RuntimeError:
-            if not self.loop.is_closed():  # if it is, nobody is left to wake
+            if not self.loop.is_closed():
                 raise
+            return False
+        return True

@@ -183,8 +183,9 @@ class TrioRuntime(Runtime):
         deadline = trio.current_effective_deadline()
         return deadline if deadline == math.inf else deadline - self.now()
 
-    def call_from_thread(self, callback: Callable[[], None]) -> None:
+    def call_from_thread(self, callback: Callable[[], None]) -> bool:
         try:
             self._token.run_sync_soon(callback)
-        except trio.RunFinishedError:  # nobody is left to wake
-            return
+        except trio.RunFinishedError:
+            return False
+        return True
