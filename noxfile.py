@@ -189,7 +189,7 @@ def soak(session: nox.Session) -> None:
 @nox.session(name="soak-pool")
 def soak_pool(session: nox.Session) -> None:
     """A pool under load, through 1,000 kills, rolls and resizes."""
-    install(session)
+    install(session, "psutil")
     run_module(session, "tests.soak.pool")
 
 

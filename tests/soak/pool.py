@@ -18,6 +18,7 @@ from collections import Counter
 from pathlib import Path
 
 import anyio
+import psutil
 
 import trpc
 
@@ -98,21 +99,15 @@ class Soak:
         ledgers = list(Path(folder).iterdir())
         self.counts["processes"] = len(ledgers)
         runs = Counter(int(line) for ledger in ledgers for line in ledger.read_text().split())
+        children = {str(child.pid) for child in psutil.Process().children()}
         for problem, culprits in {
             "ran twice": [number for number, times in runs.items() if times > 1],
             "succeeded and never ran": self.succeeded - runs.keys(),
             "ran and was said not to have": self.said_not_run & runs.keys(),
-            "processes left": [ledger.name for ledger in ledgers if is_our_child(ledger.name)],
+            "processes left": children & {ledger.name for ledger in ledgers},
         }.items():
             if culprits:
                 self.problems.append(f"{problem}: {culprits}")
-
-
-def is_our_child(pid):
-    try:
-        return f"PPid:\t{os.getpid()}\n" in Path(f"/proc/{pid}/status").read_text()
-    except FileNotFoundError:
-        return False
 
 
 async def soak(changes, seed):
