@@ -147,17 +147,17 @@ class _RayLauncher(Launcher):
     @asynccontextmanager
     async def start(self, name: str, index: int, size: int) -> AsyncIterator[Child]:
         runtime, plan = current_runtime(), self._plan
-        actor = self._actor_class.remote()
+        actor, deadline = self._actor_class.remote(), anyio.current_time() + self._placement_timeout
         try:
             try:
                 try:
-                    host, port, pid = await self._wait_placed(actor, name)
+                    host, port, pid = await self._wait_placed(actor, name, deadline)
                 except ActorDiedError as error:
                     # Ray places actors on a dead node until it learns of the death, as it now has.
                     # None of the user's code has run, so a second try repeats nothing.
                     logger.warning("placing %s again: %s", name, error)
                     actor = self._actor_class.remote()
-                    host, port, pid = await self._wait_placed(actor, name)
+                    host, port, pid = await self._wait_placed(actor, name, deadline)
                 env = await self._rank_variables(index, size, host, port)
                 env |= self._recipe.env_of(index)
                 levels = logs.levels() if plan.forward_logs else None
@@ -185,8 +185,8 @@ class _RayLauncher(Launcher):
         finally:
             await runtime.shielded(partial(_remove, actor, name))
 
-    async def _wait_placed(self, actor: Any, name: str) -> Any:
-        with anyio.move_on_after(self._placement_timeout):
+    async def _wait_placed(self, actor: Any, name: str, deadline: float) -> Any:
+        with anyio.CancelScope(deadline=deadline):
             return await _result(actor.locate.remote())
         raise TimeoutError(
             f"Ray found no room for {name} within placement_timeout={self._placement_timeout:g} s. "
