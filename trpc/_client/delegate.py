@@ -4,11 +4,15 @@ That is a thread, a task of another loop, a future, and a stream that has middle
 has no task of its own.
 """
 
+import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from .._runtime import Job, Task, portable_context
+from .._errors import RPCError
+from .._runtime import Job, Task, is_cancellation, portable_context
 from .destination import Destination
+
+logger = logging.getLogger("trpc")
 
 
 class Delegate(Job[Any]):
@@ -45,13 +49,15 @@ class Delegate(Job[Any]):
         try:
             if not self.is_done:
                 self.value = await self._body()
-        except Exception as error:
-            self._end(error)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
                 self._channel.runtime.on_crash(error)  # which closes the channel with that cause
-            problem = RuntimeError(f"the middleware of {self._method!r} raised {error!r}")
-            self._end(self._error_if_closed(may_have_run=True) or problem)
+            elif self.is_done and not (isinstance(error, RPCError) or is_cancellation(error)):
+                logger.warning("the cancelled call of %r failed", self._method, exc_info=error)
+            if not isinstance(error, Exception):  # the caller would take it to be meant for itself
+                problem = RuntimeError(f"the middleware of {self._method!r} raised {error!r}")
+                error = self._error_if_closed(may_have_run=True) or problem
+            self._end(error)
         else:
             self._end(None)
 

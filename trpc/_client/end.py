@@ -14,7 +14,7 @@ from .._limits import LARGE
 from .._options import ClientSettings
 from .._outlet import Outlet
 from .._protocol import ClientSession, Code, Failure, Feature, Mode, events, offered_features
-from .._runtime import Runtime, Task
+from .._runtime import Runtime, Task, is_cancellation
 from .._transport import Link
 from .call import Backlog, ClientCall
 from .upload import Upload
@@ -210,7 +210,7 @@ class ClientEnd(Connection[ClientSession]):
             if not isinstance(error, Exception):  # the caller would take it to be meant for itself
                 error = RuntimeError(f"a stream among the arguments raised {error!r}")
             self.cancel(call, error)
-        elif isinstance(error, Exception | SystemExit):  # a loop that ends cancels its sources
+        elif not is_cancellation(error):  # a loop that ends cancels its sources
             logger.error("a stream passed to %r failed", call.method, exc_info=error)
 
     def _stop_upload(self, id: int) -> None:

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from .._outlet import Outlet
-from .._runtime import Job, Runtime, Task, portable_context, start_thread
+from .._runtime import Job, Runtime, Task, is_cancellation, portable_context, start_thread
 
 logger = logging.getLogger("trpc")
 
@@ -77,7 +77,7 @@ class Upload(Job[None]):
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and loop is self._runtime:
                 raise  # which ends the client's block, and so the call
-            self._end(error if isinstance(error, Exception) or not task.cancel_called else None)
+            self._end(None if task.cancel_called and is_cancellation(error) else error)
             if isinstance(error, KeyboardInterrupt):
                 raise
         else:

@@ -4,7 +4,14 @@ These are on every call's path, where anyio would cost a third of a round trip, 
 cancel scopes would break `finally: await clean_up()` on asyncio. All else is written once.
 """
 
-from .backends import Backend, check_backend, current_runtime, run_loop, runtime_for_task
+from .backends import (
+    Backend,
+    check_backend,
+    current_runtime,
+    is_cancellation,
+    run_loop,
+    runtime_for_task,
+)
 from .base import Nursery, Runtime, Task, Waiter, Watch
 from .block import Block
 from .condition import Condition, Job
@@ -33,6 +40,7 @@ __all__ = [
     "check_backend",
     "current_runtime",
     "interruptible",
+    "is_cancellation",
     "portable_context",
     "protected",
     "run_in_thread",

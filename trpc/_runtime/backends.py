@@ -42,6 +42,14 @@ def current_runtime() -> Runtime:
         raise RuntimeError("this must be awaited under trio or asyncio") from None
 
 
+def is_cancellation(error: BaseException) -> bool:
+    """Whether it only says that a task was stopped, on either back end. A group may say more."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_cancellation, error.exceptions))
+    cancelled_on_trio = getattr(sys.modules.get("trio"), "Cancelled", ())
+    return isinstance(error, (asyncio.CancelledError, cancelled_on_trio, GeneratorExit))
+
+
 def runtime_for_task(likely: Runtime) -> Runtime:
     """What this task waits with: `likely`, unless the task runs on another loop."""
     return likely if get_ident() == likely.thread else current_runtime()

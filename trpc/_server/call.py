@@ -28,7 +28,7 @@ from .._failures import describe, failed_after_items, invites_retry, summarize, 
 from .._middleware import Request, run_chain
 from .._outlet import Outlet
 from .._protocol import Code, Failure, Mode, ServerSession, events
-from .._runtime import Task, ThreadJob, interruptible, portable_context, protected
+from .._runtime import Task, ThreadJob, interruptible, is_cancellation, portable_context, protected
 from .._served import served
 from .._stream import Inlet, Stream
 from .dispatcher import Dispatcher
@@ -188,10 +188,10 @@ class ServerCall:
                 ):
                     raise
                 outcome = None
-                if isinstance(error, Exception) or not task.cancel_called:
-                    outcome = self._failure(error)
-                else:
+                if task.cancel_called and is_cancellation(error):
                     self.cancel(self._expiry())  # any other cancellation has given its reason
+                else:
+                    outcome = self._failure(error)
             try:
                 if self._jobs and self.is_in_thread:
                     await self._wait_for_threads(outcome)

@@ -1,0 +1,131 @@
+"""Users' code can fail while it is being cancelled. Nobody waits for it then, so that is logged."""
+
+import itertools
+import logging
+
+import anyio
+import pytest
+
+from .journal import Journal
+from .probe import Probe, blocking_client_of, client_of, offering, settle
+
+
+class Fatal(BaseException):
+    pass
+
+
+each_kind_of_error = pytest.mark.parametrize("kind", [KeyError, SystemExit, Fatal])
+
+
+@pytest.fixture
+def log():
+    """A journal of the types of the errors that are logged, with each group taken apart."""
+    journal = Journal()
+
+    def note(error):
+        if isinstance(error, BaseExceptionGroup):
+            for part in error.exceptions:
+                note(part)
+        else:
+            journal.note(type(error))
+
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: note(record.exc_info and record.exc_info[1])
+    logging.getLogger("trpc").addHandler(handler)
+    yield journal
+    logging.getLogger("trpc").removeHandler(handler)
+
+
+async def fail_in_cleanup(kind, journal):
+    try:
+        journal.note("began")
+        await anyio.sleep_forever()
+    finally:
+        raise kind("in cleanup")
+
+
+async def leave_once_it_has_begun(call, journal):
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(call.remote_async)
+        await journal.wait("began")
+        tasks.cancel_scope.cancel()
+
+
+@each_kind_of_error
+async def test_a_cancelled_handlers_error_is_logged(backend, kind, log):
+    journal = Journal()
+
+    async def work():
+        await fail_in_cleanup(kind, journal)
+
+    async with client_of(offering(work)) as client:
+        await leave_once_it_has_begun(client.work(), journal)
+        await log.wait(kind)
+        await settle(client)
+    assert log.entries == [kind]
+
+
+@pytest.mark.parametrize("does_child_fail", [False, True])
+async def test_cancellations_in_a_group_hide_no_error_and_are_none(backend, does_child_fail, log):
+    journal = Journal()
+
+    async def work():
+        try:
+            journal.note("began")
+            await anyio.sleep_forever()
+        except anyio.get_cancelled_exc_class() as cancelled:
+            errors = [cancelled, KeyError()] if does_child_fail else [cancelled]
+            raise BaseExceptionGroup("as from a nursery", errors) from None
+        finally:
+            journal.note("ended")
+
+    async with client_of(offering(work)) as client:
+        await leave_once_it_has_begun(client.work(), journal)
+        await journal.wait("ended")
+        await settle(client)
+    assert KeyError in log.entries if does_child_fail else not log.entries
+
+
+@each_kind_of_error
+async def test_a_cancelled_async_sources_error_is_logged(backend, kind, log):
+    journal = Journal()
+
+    async def source():
+        yield 1
+        await fail_in_cleanup(kind, journal)
+
+    async with client_of(Probe()) as client:
+        await leave_once_it_has_begun(client.total(source()), journal)
+        await log.wait(kind)
+        await settle(client)
+    assert log.entries == [kind]
+
+
+@each_kind_of_error
+def test_a_stopped_plain_sources_error_is_logged(kind, log):
+    def source():
+        try:
+            yield from itertools.count()
+        finally:
+            raise kind("in cleanup")
+
+    with blocking_client_of(Probe()) as client:
+        with client.double(source()).remote_streaming() as stream:
+            assert next(stream) == 0
+        log.block(kind)
+    assert log.entries == [kind]
+
+
+@each_kind_of_error
+def test_the_error_of_a_cancelled_futures_middleware_is_logged(kind, log):
+    journal = Journal()
+
+    async def middleware(request, proceed):
+        await fail_in_cleanup(kind, journal)
+
+    with blocking_client_of(Probe(), middleware=[middleware]) as client:
+        future = client.echo().remote_future()
+        journal.block("began")
+        assert future.cancel()
+        log.block(kind)
+    assert log.entries == [kind]
