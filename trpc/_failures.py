@@ -26,11 +26,9 @@ _CAUSE_LIMITS = Limits(max_message_size=256 * KIB, max_nesting=32)
 _DECODER = Decoder(_CAUSE_LIMITS)
 
 _ERRORS: dict[str, type[RPCError]] = {
-    Code.RAISED: RPCRemoteError,
     Code.STREAM: RPCStreamingError,
     Code.NOT_FOUND: RPCMethodNotFound,
     Code.EXPIRED: RPCTimeout,
-    Code.OVERLOADED: RPCOverloaded,
     Code.ENCODE: RPCEncodeError,
 }
 

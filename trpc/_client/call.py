@@ -145,6 +145,9 @@ class Backlog:
     def __iter__(self) -> Iterator[ClientCall]:
         return iter([*self._overtaken, *self._in_order])
 
+    def oldest(self) -> ClientCall | None:
+        return next(iter(self._overtaken or self._in_order), None)
+
     def is_overfull(self, limits: Limits) -> bool:
         is_too_large = self.count > 1 and self.size > limits.max_buffered_bytes
         return is_too_large or self.count > limits.max_in_flight

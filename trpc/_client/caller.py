@@ -92,11 +92,10 @@ class Caller:
     ) -> Delegate:
         """Make a call that is no stream for a caller who is not on the loop. Post its `start`."""
         self._check_not_forked()
-        if self.middleware:
-            return Delegate(self.channel, call.method, partial(self._intercept, call), on_done)
-        if call.payload is None:
+        if not self.middleware and call.payload is None:
             self._encode(call)
-        return Delegate(self.channel, call.method, partial(self._send, call), on_done)
+        body = partial(self._intercept if self.middleware else self._send, call)
+        return Delegate(self.channel, call.method, body, on_done)
 
     def snapshot(self, call: ClientCall) -> None:
         """Put the arguments beyond the reach of later changes to the caller's values."""
@@ -201,7 +200,7 @@ class Caller:
         if runtime is not self.runtime:
             call.sources_runtime = runtime
         if isinstance(inlet, MergedInlet):
-            body = partial(self._run_middleware, call, partial(self._attempt_stream, inlet))
+            body = partial(self._run_middleware, call, inlet)
             delegate = Delegate(self.channel, call.method, body, lambda done: inlet.end(done.error))
             inlet.on_abandon = delegate.cancel
         else:
@@ -224,14 +223,11 @@ class Caller:
 
     async def _intercept(self, call: ClientCall) -> Any:
         if call.expiry == math.inf:
-            return await self._run_middleware(call, self._attempt)
+            return await self._run_middleware(call)
         # A little later than the call's own timeout, which middleware should get to see.
         with anyio.move_on_after(call.expiry - self.runtime.now() + _MIDDLEWARE_LEEWAY):
-            return await self._run_middleware(call, self._attempt)
+            return await self._run_middleware(call)
         raise timed_out(call.method, call.timeout or 0)
-
-    def _attempt(self, call: ClientCall, request: Request) -> Awaitable[Any]:
-        return self._send(call)
 
     @protected
     async def _attempt_stream(
@@ -258,9 +254,7 @@ class Caller:
             merged.sources = tuple(source for source in merged.sources if source is not inlet)
             inlet.close()
 
-    async def _run_middleware(
-        self, call: ClientCall, attempt: Callable[[ClientCall, Request], Awaitable[Any]]
-    ) -> Any:
+    async def _run_middleware(self, call: ClientCall, merged: MergedInlet | None = None) -> Any:
         if type(payload := call.payload) is Parcel:  # `snapshot` could not wait for a GPU
             await wait_for_device(self.runtime, payload)
             call.args, call.kwargs, call.metadata = self.channel.copy_arguments(call, payload)
@@ -269,9 +263,8 @@ class Caller:
         call.spent_sources = []
 
         def proceed() -> Awaitable[Any]:
-            return attempt(
-                call.with_arguments(request.args, request.kwargs, request.metadata), request
-            )
+            attempt = call.with_arguments(request.args, request.kwargs, request.metadata)
+            return self._attempt_stream(merged, attempt, request) if merged else self._send(attempt)
 
         return await run_chain(self.middleware, request, proceed)
 

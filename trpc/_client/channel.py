@@ -334,19 +334,16 @@ class Channel(Destination):
     async def _time_waiting_calls(self, task: Task) -> None:
         """One timer serves all the waiting calls: it is set for the one that has waited longest."""
         limit = self.settings.connect_timeout
-        while self.state == "connecting" and self.backlog.count:
-            now = self.runtime.now()
-            for call in self.backlog:
-                if now < call.waiting_since + limit:
-                    break
-                self.cancel(call, self._no_server_came())
-            else:
-                break
-            if now >= call.waiting_since + _WAIT_BEFORE_LOGGING and not self._has_logged_wait:
+        while self.state == "connecting" and (call := self.backlog.oldest()):
+            waited = self.runtime.now() - call.waiting_since
+            due = limit if self._has_logged_wait else min(limit, _WAIT_BEFORE_LOGGING)
+            if waited < due:
+                await self.changed.wait_for(
+                    lambda: self.state != "connecting", self.runtime, due - waited
+                )
+            elif waited < limit:
                 self._has_logged_wait = True
                 logger.warning("still waiting for a server at %s", self.address)
-            wait = limit if self._has_logged_wait else min(limit, _WAIT_BEFORE_LOGGING)
-            await self.changed.wait_for(
-                lambda: self.state != "connecting", self.runtime, call.waiting_since + wait - now
-            )
+            else:
+                self.cancel(call, self._no_server_came())
         self._is_timing_calls = False

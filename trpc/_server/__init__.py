@@ -1,14 +1,12 @@
 """The serving side: a nursery that owns every reader and handler."""
 
 from .context import CallContext, current_call
-from .endpoint_type import Endpoint
 from .endpoints import endpoint, endpoints
 from .peer import Peer
 from .server import Server, ServerStatistics, serve
 
 __all__ = [
     "CallContext",
-    "Endpoint",
     "Peer",
     "Server",
     "ServerStatistics",

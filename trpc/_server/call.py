@@ -14,8 +14,9 @@ import logging
 import math
 import operator
 from collections.abc import Callable
+from contextvars import copy_context
 from functools import partial
-from threading import Thread, get_ident
+from threading import get_ident
 from typing import Any, Literal
 
 import anyio
@@ -117,12 +118,8 @@ class ServerCall:
             self._outlet = Outlet(connection, self.id, f"an item of {handler.name!r}")
 
     @property
-    def is_in_thread(self) -> bool:
-        return any(not job.is_done for job in self._jobs)
-
-    @property
-    def thread(self) -> Thread | None:
-        return next((job.thread for job in self._jobs if not job.is_done), None)
+    def running_job(self) -> ThreadJob[Any] | None:
+        return next((job for job in self._jobs if not job.is_done), None)
 
     def time_left(self) -> float:
         if self._deadline == math.inf:
@@ -160,7 +157,7 @@ class ServerCall:
     def shut_down(self) -> None:
         """Cancel it, unless it is a plain function whose thread may still answer."""
         # Without middleware, nothing comes between a thread's end and its answer.
-        is_at_work = self.is_in_thread if self.dispatcher.middleware else bool(self._jobs)
+        is_at_work = self.running_job if self.dispatcher.middleware else self._jobs
         may_answer = is_at_work and self.handler.is_threaded and not self.handler.is_stream
         if not (self.is_spared or may_answer):
             self.cancel(self._shutdown_reason())
@@ -193,7 +190,7 @@ class ServerCall:
                 else:
                     outcome = self._failure(error)
             try:
-                if self._jobs and self.is_in_thread:
+                if self._jobs and self.running_job:
                     await self._wait_for_threads(outcome)
             finally:  # a cancellation that came meanwhile is raised after the wait
                 self._answer(outcome)
@@ -304,7 +301,7 @@ class ServerCall:
         if self._outlet is None:
             return self.handler.function(*args, **kwargs)
         shared = self.dispatcher.workers.one_thread
-        run = operator.call if shared is None else shared.stepper()
+        run = operator.call if shared is None else partial(shared.run_step, copy_context())
         generator = run(partial(self.handler.function, *args, **kwargs))
         self._outlet.pump_in_thread(generator, transform, run)
         return None
@@ -388,11 +385,7 @@ class ServerCall:
 
     def _reason_to_stop(self) -> Failure | None:
         """One that has arisen, although the loop may not have acted on it yet."""
-        if (
-            self.dispatcher.refusal is not None
-            and self.dispatcher.is_past_grace()
-            and not self.is_spared
-        ):
+        if self.dispatcher.is_past_grace() and not self.is_spared:
             return self._shutdown_reason()
         return self._expiry() if self._deadline != math.inf and self.time_left() <= 0 else None
 

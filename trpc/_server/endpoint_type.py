@@ -2,7 +2,7 @@
 
 A handler gets a stream argument as a `Stream`, and may annotate it as that or as an iterator. Its
 caller passes any async iterable. A ParamSpec can be changed only at its front, so there is an
-overload for each of the first three positions, and pyright needs one for each annotation.
+overload for each of the first three positions.
 """
 
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
@@ -20,6 +20,10 @@ B_contra = TypeVar("B_contra", contravariant=True)
 C_contra = TypeVar("C_contra", contravariant=True)
 Local_co = TypeVar("Local_co", covariant=True)
 Remote_co = TypeVar("Remote_co", covariant=True)
+
+
+class _Given(Stream[Item], AsyncIterator[Item], Iterator[Item]):
+    """A `Stream`. pyright infers `Item` from an iterator only if that is a declared base."""
 
 
 class _TakesFirst(Protocol[A_contra, Q]):
@@ -45,7 +49,7 @@ class RemoteMethod(Protocol[P, Remote_co]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Remote_co: ...
     @overload
     def __call__(
-        self: _TakesFirst[Stream[Item], Q],
+        self: _TakesFirst[_Given[Item], Q],
         items: AsyncIterable[Item],
         /,
         *args: Q.args,
@@ -53,23 +57,7 @@ class RemoteMethod(Protocol[P, Remote_co]):
     ) -> Remote_co: ...
     @overload
     def __call__(
-        self: _TakesFirst[AsyncIterator[Item], Q],
-        items: AsyncIterable[Item],
-        /,
-        *args: Q.args,
-        **kwargs: Q.kwargs,
-    ) -> Remote_co: ...
-    @overload
-    def __call__(
-        self: _TakesFirst[Iterator[Item], Q],
-        items: AsyncIterable[Item],
-        /,
-        *args: Q.args,
-        **kwargs: Q.kwargs,
-    ) -> Remote_co: ...
-    @overload
-    def __call__(
-        self: _TakesSecond[A, Stream[Item], Q],
+        self: _TakesSecond[A, _Given[Item], Q],
         a: A,
         items: AsyncIterable[Item],
         /,
@@ -78,45 +66,7 @@ class RemoteMethod(Protocol[P, Remote_co]):
     ) -> Remote_co: ...
     @overload
     def __call__(
-        self: _TakesSecond[A, AsyncIterator[Item], Q],
-        a: A,
-        items: AsyncIterable[Item],
-        /,
-        *args: Q.args,
-        **kwargs: Q.kwargs,
-    ) -> Remote_co: ...
-    @overload
-    def __call__(
-        self: _TakesSecond[A, Iterator[Item], Q],
-        a: A,
-        items: AsyncIterable[Item],
-        /,
-        *args: Q.args,
-        **kwargs: Q.kwargs,
-    ) -> Remote_co: ...
-    @overload
-    def __call__(
-        self: _TakesThird[A, B, Stream[Item], Q],
-        a: A,
-        b: B,
-        items: AsyncIterable[Item],
-        /,
-        *args: Q.args,
-        **kwargs: Q.kwargs,
-    ) -> Remote_co: ...
-    @overload
-    def __call__(
-        self: _TakesThird[A, B, AsyncIterator[Item], Q],
-        a: A,
-        b: B,
-        items: AsyncIterable[Item],
-        /,
-        *args: Q.args,
-        **kwargs: Q.kwargs,
-    ) -> Remote_co: ...
-    @overload
-    def __call__(
-        self: _TakesThird[A, B, Iterator[Item], Q],
+        self: _TakesThird[A, B, _Given[Item], Q],
         a: A,
         b: B,
         items: AsyncIterable[Item],

@@ -197,7 +197,7 @@ class Server:
     def _abandon_calls(self, when: str) -> None:
         for call in list(self._calls):
             name = call.handler.name
-            if call.is_in_thread:
+            if call.running_job:
                 logger.warning("%r still runs in its thread, %s; it is left behind", name, when)
             elif call.state == "cancelled" and self._error is None:
                 logger.warning(

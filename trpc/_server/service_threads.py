@@ -8,7 +8,7 @@ torch's part of that state, which is the part whose loss would go unnoticed.
 import sys
 import threading
 from collections.abc import Callable
-from contextvars import copy_context
+from contextvars import Context
 from functools import partial
 from typing import Any, TypeVar
 
@@ -24,33 +24,23 @@ class OneThread(ThreadPool):
         super().__init__("service", 1)
         self.thread = start_thread("service", self._serve)
         self._threads.append(self.thread)
-        #: The generator's thread that it is working for now, if any.
-        self.borrower: threading.Thread | None = None
+        #: The step that each generator's thread waits for, so that its stack can be found.
+        self.steps: dict[threading.Thread | None, ThreadJob[Any]] = {}
 
     def submit(self, work: Callable[[], object], then: Callable[[], object] | None = None) -> None:
         self._queue.put((work, then))
 
-    def stepper(self) -> Callable[[Callable[[], Any]], Any]:
+    def run_step(self, context: Context, step: Callable[[], Any]) -> Any:
         """For a generator's own thread, which waits for credit and then has each step run here.
 
         So a stream whose reader is slow holds up no other call.
         """
-        context, borrower = copy_context(), threading.current_thread()
-
-        def run_here(step: Callable[[], Any]) -> Any:
-            self.borrower = borrower
-            try:
-                return context.run(step)
-            finally:
-                self.borrower = None
-
-        def run(step: Callable[[], Any]) -> Any:
-            job = ThreadJob(partial(run_here, step))
-            self.submit(job.run_and_finish)
-            job.block()
-            return job.result()
-
-        return run
+        waiting = threading.current_thread()
+        job = self.steps[waiting] = ThreadJob(partial(context.run, step))
+        self.submit(job.run_and_finish)
+        job.block()
+        del self.steps[waiting]
+        return job.result()
 
 
 class TorchModes:

@@ -35,9 +35,10 @@ def _awaited_by(link: object) -> _Frames:
 
 
 def _in_thread(call: ServerCall) -> _Frames:
-    thread, shared = call.thread, call.dispatcher.workers.one_thread
-    if thread is not None and shared is not None and shared.borrower is thread:
-        thread = shared.thread
+    job, shared = call.running_job, call.dispatcher.workers.one_thread
+    thread = None if job is None else job.thread
+    if shared is not None and (step := shared.steps.get(thread)) and not step.is_done:
+        thread = step.thread or thread
     frame = None if thread is None else sys._current_frames().get(thread.ident or 0)
     frames = [] if frame is None else list(traceback.walk_stack(frame))[::-1]
     # What leads up to the handler is the same for every call.
