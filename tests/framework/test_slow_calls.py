@@ -8,6 +8,7 @@ from trpc.testing import joined
 
 from .faults.watching import Outcomes, error_of
 from .journal import Journal
+from .probe import upload
 
 
 class Slow:
@@ -61,6 +62,15 @@ async def test_describe_shows_where_each_call_is_in_its_task_or_its_thread(backe
     assert blocks.splitlines()[0].endswith("in blocks")
     assert "in batch" in batch
     assert "in delays" in delayed
+
+
+async def test_a_timeout_names_the_queue_for_a_call_with_a_stream_argument_too(backend):
+    async with joined(service := Slow(), num_workers=1) as client:
+        await client.blocks().remote_async(need_response=False)
+        await service._journal.wait("began")
+        error = await error_of(client.blocks(upload([])).remote_async(0.2), trpc.RPCTimeout)
+        service._journal.note("released")
+    assert "never left the server's queue" in str(error)
 
 
 @pytest.mark.parametrize("kind", ["client", "pool"])

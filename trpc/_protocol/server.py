@@ -47,7 +47,7 @@ class ServerSession(Session):
             self.outbox.put([DRAIN, *failure])
 
     def report_queued(self, id: int, is_queued: bool) -> None:
-        if Feature.QUEUE in self.features and self.calls.get(id) == Mode.UNARY:
+        if Feature.QUEUE in self.features and id in self.calls:
             self.outbox.put([QUEUED, id, is_queued])
 
     def release_call(self, size: int) -> bool:

@@ -274,7 +274,7 @@ class ServerCall:
             self._start()
             job = workers.start_generator(function, name)
         else:
-            if self._deadline != math.inf and workers.are_all_busy:
+            if self._deadline != math.inf and workers.are_all_busy and self.mode == Mode.UNARY:
                 self._report_queued(True)
             await workers.reserve(self._connection, name)
             if (reason := self.reason or self._reason_to_stop()) is not None:
