@@ -52,6 +52,7 @@ class Inlet:
     _grant: Callable[[int, int], None]
     #: The decoder, if it puts tensors on a GPU. A task must then leave that to a thread.
     gpu_decoder: Decoder | None = None
+    _is_closed = False
 
     def __init__(self, runtime: Runtime, method: str, changed: Condition | None = None) -> None:
         self.runtime = runtime
@@ -112,8 +113,8 @@ class Inlet:
         """Drop what is unread, and stop the sender. For any thread."""
         self.error = error
         self.has_ended = True
-        self._payloads.clear()
-        self.items_put = 0
+        self._payloads = deque(maxlen=0)  # the loop may be in the middle of a `put`
+        self._is_closed = True
         self.changed.notify()
         self.runtime.run(self._stop_sender)
 
@@ -130,7 +131,7 @@ class Inlet:
         return self.has_item() or self.has_ended
 
     def is_used_up(self) -> bool:
-        return self.has_ended and self._items_read >= self.items_put
+        return self._is_closed or (self.has_ended and self._items_read >= self.items_put)
 
     def take(self) -> Any:
         """The next item, or NO_ITEM."""

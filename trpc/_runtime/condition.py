@@ -45,8 +45,8 @@ class Condition:
     def notify(self) -> None:
         if self.waiters:
             for waiter in list(self.waiters):
+                waiter.wake()  # first: if Ctrl-C comes between the two, it is still listed
                 self.waiters.pop(waiter, None)
-                waiter.wake()
 
     @protected
     async def wait_for(
