@@ -9,7 +9,6 @@ Without middleware, arguments are encoded by the verb's own thread, so that is w
 import math
 from collections.abc import AsyncIterable, Awaitable, Callable
 from functools import partial
-from threading import get_ident
 from typing import Any
 
 import anyio
@@ -46,7 +45,7 @@ class Caller:
     async def call(self, call: ClientCall) -> Any:
         """Make a call that is no stream, from a task of any loop."""
         runtime = self.runtime
-        if get_ident() != runtime.thread:
+        if not runtime.runs_in_this_thread():
             return await self._call_from_other_loop(call, current_runtime())
         if call.timeout is not None or call.parent or self._default_timeout is not None:
             self.set_deadline(call, runtime)

@@ -3,7 +3,6 @@
 import asyncio
 import sys
 from collections.abc import Callable, Coroutine
-from threading import get_ident
 from typing import Any, Literal, TypeVar, get_args
 
 from .base import Runtime
@@ -52,4 +51,4 @@ def is_cancellation(error: BaseException) -> bool:
 
 def runtime_for_task(likely: Runtime) -> Runtime:
     """What this task waits with: `likely`, unless the task runs on another loop."""
-    return likely if get_ident() == likely.thread else current_runtime()
+    return likely if likely.runs_in_this_thread() else current_runtime()

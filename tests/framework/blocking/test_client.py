@@ -12,7 +12,7 @@ import trpc
 
 from ...conftest import run_on
 from ..journal import PATIENCE, Journal
-from ..probe import Probe, blocking_client_of, collect, offering
+from ..probe import Probe, blocking_client_of, client_of, collect, offering
 from ..processes import holdings
 
 
@@ -236,6 +236,23 @@ def test_a_closed_client_fails_the_calls_of_a_thread_that_has_its_old_threads_nu
                 return type(client.echo().remote_future().exception(PATIENCE))
 
             assert list(threads.map(call, range(4))) == [trpc.RPCCancelled] * 4
+
+
+@pytest.mark.parametrize(("first", "second"), [("trio", "asyncio"), ("asyncio", "trio")])
+def test_a_closed_client_fails_the_calls_of_the_next_loop_in_its_thread(first, second):
+    async def open_and_close():
+        async with client_of(Probe()) as client:
+            return client
+
+    async def use(client):
+        with pytest.raises(trpc.RPCCancelled, match="was closed"):
+            await client.echo()
+        with pytest.raises(trpc.RPCCancelled, match="was closed"):
+            await anext(aiter(client.count()))
+        with pytest.raises(trpc.RPCCancelled, match="was closed"):
+            await trpc.connection(client).wait_ready()
+
+    anyio.run(use, anyio.run(open_and_close, backend=first), backend=second)
 
 
 def test_a_client_has_three_names_of_its_own_and_brackets_reach_past_them():
