@@ -157,7 +157,9 @@ class Channel(Destination):
         await self.changed.wait_for(lambda: self._is_over, self.runtime)
 
     def on_ready(self, end: ClientEnd) -> None:
-        if not self._take("connect"):
+        if self.is_gone:  # it ended as we dialled, so this is another server
+            end.close()
+        if end.is_closed or not self._take("connect"):
             return
         self.end, self.encoder, self.make_error = end, end.encoder, None
         self._connections_made += 1
@@ -220,11 +222,11 @@ class Channel(Destination):
         self._dialer_task = task  # an eager task is here before `start` has returned
         pause = _FIRST_REDIAL
         try:
-            while not self._is_closed():
+            while not self._is_closed() and not self.is_gone:
                 end = await self._dial()
                 if end is not None:
                     if await self._serve_until_lost(end):
-                        await self.changed.wait_for(self._is_closed, self.runtime)
+                        break
                     if end.session.is_ready:
                         pause = _FIRST_REDIAL
                 self._should_dial_now = False
@@ -232,6 +234,7 @@ class Channel(Destination):
                     lambda: self._is_closed() or self._should_dial_now, self.runtime, pause
                 )
                 pause = min(2 * pause, _SLOWEST_REDIAL)
+            await self.changed.wait_for(self._is_closed, self.runtime)
         except Exception as error:
             self.runtime.on_crash(error)  # before the callers are told that we have closed
         finally:
@@ -268,7 +271,7 @@ class Channel(Destination):
         self.changed.notify()
 
     async def _serve_until_lost(self, end: ClientEnd) -> bool:
-        """Returns whether it is pointless to dial again."""
+        """Returns whether the server is a child that has ended. Another may take its address."""
         death = None
         async with end.running():
             try:
@@ -289,7 +292,8 @@ class Channel(Destination):
             self.end, self.encoder = None, self._first_encoder
             self._dropped_replies += end.session.dropped_replies
             self.changed.notify()
-        return bool(death)
+        has_stopped = end.goodbye is not None and end.goodbye.code != Code.PROTOCOL
+        return bool(death) or (has_stopped and self._ask_if_dead is not _cannot_tell)
 
     async def _deliver_one_way_calls(self, end: ClientEnd) -> None:
         if end.is_closed or Mode.ONE_WAY not in end.session.calls.values():

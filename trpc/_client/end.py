@@ -134,8 +134,8 @@ class ClientEnd(Connection[ClientSession]):
             case events.Drain():
                 self._channel.on_drain(event.failure)
             case events.Goodbye(failure=failure):
-                is_orderly = failure.code in (Code.CANCELLED, Code.REFUSED)
-                self.goodbye = failure if is_orderly else failure._replace(code=Code.FAILED)
+                is_known = failure.code in (Code.CANCELLED, Code.REFUSED, Code.PROTOCOL)
+                self.goodbye = failure if is_known else failure._replace(code=Code.FAILED)
                 self.close()
             case _:
                 super().on_event(event)

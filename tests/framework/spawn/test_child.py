@@ -7,6 +7,7 @@ import signal
 import sqlite3
 import threading
 import time
+from contextlib import asynccontextmanager
 
 import anyio
 import pytest
@@ -129,6 +130,44 @@ async def test_stop_lets_running_calls_finish_refuses_new_ones_and_waits(tmp_pat
         await error_of(trpc.connection(client).wait_ready())
     assert (calls, stops) == ([["last"]], [0])
     assert (tmp_path / "diary").read_text() == "tidied up"
+
+
+@asynccontextmanager
+async def lingering(test_address):
+    """The process outlives its server, until the test lets it go."""
+
+    async def end(by_failure):
+        server = trpc.current_call().server
+        server.fail(OSError()) if by_failure else server.shutdown_nowait()
+
+    try:
+        yield {"end": end}
+    finally:
+        async with trpc.connect(test_address) as test:
+            await test.wait_for("released")
+
+
+@pytest.mark.parametrize(
+    ("by_failure", "has_exited", "remote_address"),
+    [(False, True, "unix"), (False, False, "tcp"), (True, True, "ipc"), (True, False, "unix")],
+    indirect=["remote_address"],
+)
+async def test_a_childs_client_never_takes_the_next_server_at_its_address_for_it(
+    by_failure, has_exited, remote_address, backend, make_address
+):
+    async with trpc.serve(test := Subject(), make_address("unix")) as server:
+        child = trpc.spawn(lingering, args=[server.address], address=remote_address)
+        async with child as client:
+            await client.end(by_failure).remote_async(need_response=False)
+            await test.saw("waiting")
+            if has_exited:
+                await test.note("released")
+                await child.wait()
+            async with trpc.serve({}, trpc.connection(client).address):
+                await anyio.sleep(0.4)  # nothing is to happen, and a client dials every 0.25 s
+                state = trpc.connection(client).state
+            await test.note("released")
+    assert state == "lost"
 
 
 def test_stop_cancels_what_outlasts_its_grace_from_any_loop():
