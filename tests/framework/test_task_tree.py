@@ -107,6 +107,26 @@ async def test_the_live_tasks_are_the_picture_and_none_outlives_its_block(
     )
 
 
+@pytest.mark.parametrize("backend", ["asyncio"])
+async def test_a_call_may_have_run_if_its_clients_tasks_are_cancelled_in_a_drain(backend):
+    async def drain():
+        await trpc.current_call().server.shutdown(grace=30)
+
+    with trpc.RPCServer(offering(drain)) as server:
+        server.bind("tcp://127.0.0.1:0")
+        server.start()
+        async with trpc.connect(server.address) as client:
+            hanging = asyncio.create_task(client.hang())
+            await settle(client)
+            await client.drain()
+            for task in asyncio.all_tasks():
+                if task.get_name().startswith("trpc"):
+                    task.cancel()
+            with pytest.raises(trpc.RPCCancelled) as caught:
+                await hanging
+    assert caught.value.may_have_run
+
+
 async def test_each_call_is_a_task_of_its_own_to_a_limiter_and_a_lock(backend):
     limiter, lock = anyio.CapacityLimiter(3), anyio.Lock()
 

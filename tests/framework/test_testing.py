@@ -117,3 +117,13 @@ async def test_each_option_goes_to_the_side_that_takes_it(autojump_clock):
     with pytest.raises(TypeError, match="did you mean 'max_in_flight'"):
         async with joined(Probe(), max_inflight=1):
             pass
+
+
+@pytest.mark.parametrize("start", [0, 0.3, 2.1, 2.3, 6.2])
+async def test_the_wait_for_a_server_ends_however_its_start_is_rounded(start, autojump_clock):
+    await trio.sleep(start)
+    (network := Network()).cut()
+    async with joined(Probe(), network) as client:
+        with pytest.raises(trpc.RPCConnectionLost):
+            await client.echo()
+    assert trio.current_time() == pytest.approx(start + 30)

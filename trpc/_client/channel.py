@@ -274,21 +274,20 @@ class Channel(Destination):
         """Returns whether the server is a child that has ended. Another may take its address."""
         death = None
         async with end.running():
-            try:
-                await end.changed.wait_for(lambda: end.is_closed or self._is_closed(), self.runtime)
-                if self._is_closed():
-                    await self._deliver_one_way_calls(end)
-                elif end.goodbye is not None:
-                    self.on_drain(end.goodbye)
-                elif end.session.is_ready or isinstance(end.close_reason, ProtocolError):
-                    # Calls wait in the backlog for the moment that it takes to find out why.
-                    death = await self._ask_if_dead()
-                    message = f"the connection to {self.address} was lost: {end.close_reason}"
-                    cause = ChildProcessError(death) if death else end.close_reason
-                    self._lose(death or message, cause)
-            finally:
-                if self.make_error is not None:
-                    end.fail_calls(self.make_error)
+            await end.changed.wait_for(lambda: end.is_closed or self._is_closed(), self.runtime)
+            if self._is_closed():
+                await self._deliver_one_way_calls(end)
+            elif end.goodbye is not None:
+                self.on_drain(end.goodbye)
+            elif end.session.is_ready or isinstance(end.close_reason, ProtocolError):
+                # Calls wait in the backlog for the moment that it takes to find out why.
+                death = await self._ask_if_dead()
+                message = f"the connection to {self.address} was lost: {end.close_reason}"
+                self._lose(
+                    death or message, ChildProcessError(death) if death else end.close_reason
+                )
+            if self.make_error is not None:
+                end.fail_calls(self.make_error)
             self.end, self.encoder = None, self._first_encoder
             self._dropped_replies += end.session.dropped_replies
             self.changed.notify()
@@ -339,13 +338,12 @@ class Channel(Destination):
         """One timer serves all the waiting calls: it is set for the one that has waited longest."""
         limit = self.settings.connect_timeout
         while self.state == "connecting" and (call := self.backlog.oldest()):
-            waited = self.runtime.now() - call.waiting_since
-            due = limit if self._has_logged_wait else min(limit, _WAIT_BEFORE_LOGGING)
-            if waited < due:
-                await self.changed.wait_for(
-                    lambda: self.state != "connecting", self.runtime, due - waited
-                )
-            elif waited < limit:
+            # Instants, since a duration can round to a wait that is too short to move the clock.
+            now, expiry = self.runtime.now(), call.waiting_since + limit
+            warning = expiry if self._has_logged_wait else call.waiting_since + _WAIT_BEFORE_LOGGING
+            if (left := min(warning, expiry) - now) > 0:
+                await self.changed.wait_for(lambda: self.state != "connecting", self.runtime, left)
+            elif now < expiry:
                 self._has_logged_wait = True
                 logger.warning("still waiting for a server at %s", self.address)
             else:
