@@ -1,5 +1,6 @@
 """RPCClient, and the verbs that only it has. Each posts a delegate to the portal's loop."""
 
+import logging
 import weakref
 from collections.abc import AsyncIterable, Generator
 from concurrent.futures import Future, InvalidStateError
@@ -18,8 +19,10 @@ from .._options import ClientOptions, ClientSettings
 from .._protocol import Mode
 from .._runtime import Block, Condition, Runtime, ThreadPool
 from .._stream import Stream, refuse_to_block
-from .._transport import Address
+from .._transport import Address, forks
 from .portal import Portal
+
+logger = logging.getLogger("trpc")
 
 _MOST_UNSENT_FUTURES = 4096
 # A host that drops our packets must not hold up the constructor for long.
@@ -35,6 +38,7 @@ class BlockingCaller(Caller):
         # Futures whose calls are not yet sent, with their sizes. No waiting caller bounds them.
         self._unsent: dict[Future[Any], int] = {}
         self._unsent_bytes = 0
+        self._unsent_one_way: set[Future[Any]] = set()
         self._unsent_changed = Condition()
 
     def block_on(self, call: ClientCall) -> Any:
@@ -64,11 +68,21 @@ class BlockingCaller(Caller):
         try:
             if call.block and not self.runtime.runs_in_this_thread():
                 self._unsent_changed.block_until(self._has_room_for_a_future, call.timeout)
+            if call.mode == Mode.ONE_WAY:
+                self._unsent_one_way.add(future)
             self.runtime.run(self._start_future, future, delegate, call.size)
         except BaseException:
             future.cancel()
             raise
         return future
+
+    def wait_for_one_way_futures(self) -> None:
+        """Before a close, which would fail those that are unsent. Nobody may look at them."""
+        unsent, timeout = self._unsent_one_way, self.channel.settings.close_timeout
+        may_wait = not self.runtime.runs_in_this_thread() and self._pid == forks.pid
+        if may_wait and not self._unsent_changed.block_until(lambda: not unsent, timeout):
+            message = "%d one-way calls were not sent to %s within %g s; they may be lost"
+            logger.warning(message, len(unsent), self.channel.address, timeout)
 
     def _has_room_for_a_future(self) -> bool:
         most_bytes = self.channel.settings.limits.max_buffered_bytes
@@ -81,6 +95,7 @@ class BlockingCaller(Caller):
 
     def _on_sent(self, future: Future[Any]) -> None:
         self._unsent_bytes -= self._unsent.pop(future, 0)
+        self._unsent_one_way.discard(future)
         self._unsent_changed.notify()
 
     def _on_done(self, future: Future[Any], delegate: Delegate) -> None:
@@ -152,6 +167,7 @@ class RPCClient(Proxy):
     Every public name but the three below is a remote method.
     """
 
+    _caller: BlockingCaller
     _call_type = BlockingCallBuilder
 
     def __init__(
@@ -189,7 +205,11 @@ class RPCClient(Proxy):
         channel = self._caller.channel
         channel.closing_thread = get_ident()
         try:
-            self._portal.close(hurry=hurry)
+            try:
+                if not hurry:
+                    self._caller.wait_for_one_way_futures()
+            finally:
+                self._portal.close(hurry=hurry)
         finally:
             if not channel.runtime.runs_in_this_thread():
                 self._finishers.join(channel.settings.close_timeout)

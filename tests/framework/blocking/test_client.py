@@ -255,6 +255,28 @@ def test_a_closed_client_fails_the_calls_of_the_next_loop_in_its_thread(first, s
     anyio.run(use, anyio.run(open_and_close, backend=first), backend=second)
 
 
+@pytest.mark.parametrize(("calls", "size"), [(1, 0), (1, 5 << 20), (200, 0)])
+def test_close_delivers_one_way_futures_that_were_not_yet_sent(calls, size):
+    journal = Journal()
+
+    async def note(ballast):
+        journal.note("arrived")
+
+    with blocking_client_of(offering(note), max_in_flight=2, close_timeout=PATIENCE) as client:
+        ballast = bytes(size)
+        futures = [client.note(ballast).remote_future(need_response=False) for _ in range(calls)]
+        client.close()
+        assert [future.exception() for future in futures] == [None] * calls
+        journal.block("arrived", calls)
+
+
+def test_close_logs_the_one_way_futures_that_it_cannot_send(make_address, caplog):
+    with trpc.RPCClient(make_address("unix"), close_timeout=0.01) as client:
+        future = client.note().remote_future(need_response=False)
+    assert type(future.exception()) is trpc.RPCCancelled
+    assert "1 one-way calls" in caplog.text
+
+
 def test_a_client_has_three_names_of_its_own_and_brackets_reach_past_them():
     own = ["close", "get_server_attr", "shutdown_server"]
     with blocking_client_of({name: lambda name=name: name for name in own}) as client:
