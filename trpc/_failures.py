@@ -7,6 +7,7 @@ from ._codec import Decoder, Encoder, exceptions
 from ._codec.tags import type_name
 from ._errors import (
     ProtocolError,
+    RPCAuthError,
     RPCCancelled,
     RPCConnectionLost,
     RPCEncodeError,
@@ -105,6 +106,19 @@ def invites_retry(error: BaseException) -> bool:
 def failed_after_items(method: str, error: BaseException) -> RPCStreamingError:
     """In place of an error that invites a retry, which would repeat the items."""
     return RPCStreamingError(f"{method!r} raised {summarize(error)} after its first item", error)
+
+
+def source_failed(error: BaseException) -> Exception:
+    """The error of a call whose stream argument raised: that same one, unless it would mislead."""
+    message = f"a stream among the arguments raised {error!r}"
+    if not isinstance(error, Exception):  # the caller would take it to be meant for itself
+        return RuntimeError(message)
+    # A source that reads from another server may say that its own call never ran. This one has.
+    if isinstance(error, RPCCancelled | RPCConnectionLost) and not error.may_have_run:
+        return type(error)(message, error)
+    if isinstance(error, RPCOverloaded | RPCMethodNotFound | RPCAuthError):
+        return RPCStreamingError(message, error)
+    return error
 
 
 def timed_out(method: str, seconds: float, is_queued: bool = False) -> RPCTimeout:

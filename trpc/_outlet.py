@@ -68,7 +68,7 @@ class Outlet:
             if isinstance(iterator, AsyncGenerator):
                 await iterator.aclose()
             elif isinstance(iterator, Stream):
-                iterator.close()
+                iterator._close_passed_on()
 
     @interruptible
     async def _send_items(

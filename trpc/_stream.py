@@ -288,7 +288,7 @@ class Stream(Generic[T_co]):
         except BaseException as error:  # Ctrl-C, which may have lost an item
             inlet.close(RuntimeError(f"{self!r} was closed by {error!r}"))
             raise
-        raise StopIteration if inlet.error is None else inlet.error
+        self._raise_error_or(StopIteration)
 
     @protected
     def close(self) -> None:
@@ -335,6 +335,17 @@ class Stream(Generic[T_co]):
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def _is_untouched(self) -> bool:
+        return bool(self._begin)
+
+    def _close_passed_on(self) -> None:
+        """A call has stopped reading it. A retry must not take what is left for the whole."""
+        is_unfinished, error = not self._inlet.is_used_up(), self._inlet.error
+        cut_short = RuntimeError(f"{self!r} was passed on to a call, which closed it early")
+        self._begin.clear()
+        self._inlet.guard = None
+        self._inlet.close(cut_short if is_unfinished else error)
+
     def _is_open(self) -> bool:
         return self._inlet.is_sent or self._inlet.has_ended
 
@@ -347,7 +358,13 @@ class Stream(Generic[T_co]):
         await runtime.checkpoint()
         if isinstance(self._inlet.error, RPCTimeout):
             await runtime.yield_to_deadline()
-        raise StopAsyncIteration if self._inlet.error is None else self._inlet.error
+        self._raise_error_or(StopAsyncIteration)
+
+    def _raise_error_or(self, clean_end: type[Exception]) -> NoReturn:
+        error = self._inlet.error
+        if isinstance(error, StopIteration | StopAsyncIteration):  # it would pass for the end
+            raise RuntimeError(f"the middleware of {self!r} raised {error!r}") from error
+        raise clean_end if error is None else error
 
     def _send(self, runtime: Runtime | None, *, is_scoped: bool) -> None:
         if not self._begin:

@@ -297,3 +297,10 @@ async def test_any_other_error_of_the_body_leaves_as_itself_too(backend, error):
         async with client_of(Probe()):
             raise error
     assert repr(caught.value) == repr(error)  # trio copies a group on its way out of a scope
+
+
+async def test_a_plain_handlers_stop_iteration_arrives_as_itself(backend):
+    async with client_of({"first": lambda: next(iter(()))}) as client:
+        with pytest.raises(trpc.RPCRemoteError, match="raised StopIteration") as caught:
+            await client.first()
+    assert type(caught.value.cause) is StopIteration

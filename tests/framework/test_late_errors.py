@@ -1,11 +1,17 @@
 """Users' code can fail while it is being cancelled. Nobody waits for it then, so that is logged."""
 
+import asyncio
 import itertools
 import logging
 
 import anyio
 import pytest
+import trio
 
+import trpc
+from trpc.testing import joined
+
+from .faults.watching import error_of
 from .journal import Journal
 from .probe import Probe, blocking_client_of, client_of, offering, settle
 
@@ -129,3 +135,78 @@ def test_the_error_of_a_cancelled_futures_middleware_is_logged(kind, log):
         assert future.cancel()
         log.block(kind)
     assert log.entries == [kind]
+
+
+@pytest.mark.parametrize("method", ["in_task", "in_thread"])
+async def test_an_error_that_comes_after_the_deadline_is_logged(mock_clock, method, log):
+    journal = Journal()
+
+    async def in_task():
+        await fail_in_cleanup(KeyError, journal)
+
+    def in_thread():
+        journal.note("began")
+        journal.block("timed out")
+        raise KeyError
+
+    async with joined(offering(in_task, in_thread)) as client:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(error_of, client[method]().remote_async(timeout=1), trpc.RPCTimeout)
+            await journal.wait("began")
+            mock_clock.jump(2)
+        journal.note("timed out")
+        await log.wait(KeyError)
+    assert log.entries == [KeyError]
+
+
+async def test_the_error_of_a_thread_that_middleware_has_left_is_logged(backend, log):
+    journal = Journal()
+
+    def fails():
+        journal.note("began")
+        journal.block("left")
+        raise KeyError
+
+    async def leave(request, proceed):
+        if request.method == "fails":
+            async with anyio.create_task_group() as attempt:
+                attempt.start_soon(proceed)
+                await journal.wait("began")
+                attempt.cancel_scope.cancel()
+            journal.note("left")
+            return await client.echo_in_thread("fallback")  # once the only thread is free
+        return await proceed()
+
+    options = {"middleware": [leave], "num_workers": 1}
+    async with client_of(offering(fails), server=options) as client:
+        assert await client.fails() == "fallback"
+    assert log.entries == [KeyError]
+
+
+@pytest.mark.parametrize("kind", [KeyError, SystemExit, asyncio.CancelledError])
+async def test_an_on_close_callback_fails_alone(backend, kind, log, make_address):
+    journal = Journal()
+
+    def fail():
+        raise kind
+
+    async def watch():
+        trpc.current_call().peer.on_close(fail)
+        trpc.current_call().peer.on_close(lambda: journal.note("called"))
+
+    async with trpc.serve(offering(watch), make_address("unix")) as server:
+        async with trpc.connect(server.address) as client:
+            await client.watch()
+        await journal.wait("called")
+    assert log.entries == [kind]
+
+
+@pytest.mark.parametrize("backend", ["trio"])
+async def test_a_cancel_scope_that_a_handler_leaves_open_crashes_no_server(backend, log):
+    async def careless():
+        trio.CancelScope().__enter__()  # as a generator does that yields inside one
+
+    async with client_of(offering(careless)) as client:
+        await client.careless()
+        await log.wait(RuntimeError)
+        assert await client.echo(1) == 1

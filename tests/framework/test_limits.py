@@ -9,7 +9,7 @@ import pytest
 import trpc
 
 from .faults.subject import Subject
-from .faults.watching import PATIENCE, Outcomes, error_of, read_to_the_end
+from .faults.watching import PATIENCE, Outcomes, error_of, read_to_the_end, ready
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -111,6 +111,23 @@ async def test_a_value_past_the_nesting_limit_fails_alone_and_names_it(joined, l
             assert f"max_nesting={limit}" in str(await error_of(call, trpc.RPCEncodeError))
         assert await client.echo(nested(limit)) == nested(limit)
         assert await source.journal() == []
+
+
+@pytest.mark.parametrize(
+    ("limit", "value"),
+    [({"max_message_size": 5000}, "x" * 6000), ({"max_nesting": 4}, nested(9))],
+    ids=["size", "nesting"],
+)
+async def test_a_call_built_for_an_earlier_server_fails_alone(backend, make_address, limit, value):
+    address = make_address("unix")
+    async with trpc.connect(address) as client:
+        async with trpc.serve(Source(), address):
+            await ready(client)
+            stream = client.count(value).remote_streaming()
+        async with trpc.serve(Source(), address, **limit):
+            await ready(client)
+            assert next(iter(limit)) in str(await error_of(anext(stream), trpc.RPCEncodeError))
+            assert await client.echo(1) == 1
 
 
 async def test_past_max_in_flight_a_caller_waits_or_with_block_false_is_refused(joined, backend):

@@ -64,13 +64,16 @@ async def test_describe_shows_where_each_call_is_in_its_task_or_its_thread(backe
     assert "in delays" in delayed
 
 
-async def test_a_timeout_names_the_queue_for_a_call_with_a_stream_argument_too(backend):
+async def test_a_timeout_names_the_queue_for_a_call_with_a_stream_argument_too(mock_clock):
     async with joined(service := Slow(), num_workers=1) as client:
         await client.blocks().remote_async(need_response=False)
         await service._journal.wait("began")
-        error = await error_of(client.blocks(upload([])).remote_async(0.2), trpc.RPCTimeout)
+        async with anyio.create_task_group() as tasks:
+            (errors := Outcomes(tasks)).start(client.blocks(upload([])).remote_async(timeout=1))
+            await anyio.wait_all_tasks_blocked()
+            mock_clock.jump(2)
         service._journal.note("released")
-    assert "never left the server's queue" in str(error)
+    assert "never left the server's queue" in str(errors[0])
 
 
 @pytest.mark.parametrize("kind", ["client", "pool"])

@@ -1,4 +1,7 @@
+import asyncio
+import contextlib
 import gc
+import math
 import threading
 
 import anyio
@@ -9,7 +12,7 @@ import trpc
 
 from .journal import Journal
 from .marks import each_way_of_sending, on_unix_and_ipc
-from .probe import Probe, client_of, collect, offering, record, served, settle
+from .probe import Probe, blocking_client_of, client_of, collect, offering, record, served, settle
 
 MIB = 1 << 20
 both_generators = pytest.mark.parametrize("method", ["count", "count_in_thread"])
@@ -369,3 +372,54 @@ async def test_a_senseless_window_is_refused(window):
     async with client_of(Probe()) as client:
         with pytest.raises(ValueError, match="window must be a whole number"):
             client.count().remote_streaming(window=window)
+
+
+@pytest.mark.parametrize("backend", ["asyncio"])
+async def test_a_generator_that_swallows_its_deadline_does_not_end_cleanly(backend):
+    async def quiet():
+        yield 1
+        with contextlib.suppress(asyncio.CancelledError):
+            await anyio.sleep_forever()
+
+    async with client_of(offering(quiet)) as client:
+        await client.echo()
+        with anyio.move_on_after(0.1) as scope:
+            async with client.quiet() as stream:
+                scope.deadline = math.inf  # only the server's copy is left
+                with pytest.raises(trpc.RPCTimeout):
+                    await collect(stream)
+    assert not scope.cancel_called
+
+
+@pytest.mark.parametrize("stop", [StopIteration, StopAsyncIteration])
+def test_a_hooks_stop_iteration_is_not_taken_for_the_end_of_its_stream(stop):
+    def hook(item):
+        raise stop
+
+    async def middleware(request, proceed):
+        request.map_items(hook)
+        await proceed()
+
+    with blocking_client_of(Probe(), middleware=[middleware]) as client:
+        with pytest.raises(RuntimeError, match=stop.__name__):
+            list(client.count(3))
+        with pytest.raises(RuntimeError, match=stop.__name__):
+            anyio.run(collect, client.count(3))
+
+
+async def test_a_scope_in_a_streams_middleware_expires_although_the_server_is_first(backend):
+    scopes = []
+
+    async def middleware(request, proceed):
+        with anyio.move_on_after(60) as scope:
+            scopes.append(scope)
+            request.map_items(expire_soon)
+            await proceed()
+
+    def expire_soon(item):
+        scopes[0].deadline = anyio.current_time() + 0.005
+        raise trpc.RPCTimeout("as the server would report that same deadline")
+
+    async with client_of(Probe(), middleware=[middleware]) as client:
+        assert await collect(client.stall()) == []
+    assert scopes[0].cancelled_caught

@@ -43,6 +43,8 @@ class ClientCall:
     #: Its arguments, once they are encoded.
     payload: bytes | Parcel | None = None
     size = 0
+    #: The limit under which they were encoded. The server that gets them may have a lower one.
+    max_nesting = 0
     #: Whether its payload is still being copied from a GPU, so that it must wait in the backlog.
     needs_device = False
     #: Where its stream arguments are read: on which loop, if not the client's, and in what context.

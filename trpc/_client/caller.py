@@ -128,8 +128,9 @@ class Caller:
             raise TypeError(f"metadata must be a dict with str keys, not {metadata!r}")
         # A stream would outlive a one-way call's caller.
         streams = () if call.mode == Mode.ONE_WAY else self.stream_types
+        max_nesting = self.channel.encoder.limits.max_nesting
         call.payload = payload = self.channel.encode(call, streams)
-        call.size = len(payload)
+        call.size, call.max_nesting = len(payload), max_nesting
         if isinstance(payload, Parcel) and payload.streams:
             call.sources_context = portable_context()
             # A handler would take a spent stream for an empty one.
@@ -245,8 +246,12 @@ class Caller:
         try:
             self.channel.submit(call)
             await merged.changed.wait_for(inlet.is_used_up, self.runtime)
-            if merged.has_ended:  # the reader has left, and middleware is to see a cancellation
+            # If the reader has left, middleware is to see a cancellation. And it may retry a call
+            # that was refused at once, which must not keep the dialer from running.
+            if merged.has_ended or inlet.error is not None:
                 await self.runtime.checkpoint()
+            if isinstance(inlet.error, RPCTimeout):
+                await self.runtime.yield_to_deadline()
             if inlet.error is not None:
                 raise inlet.error
         finally:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from .._codec import Parcel, Received
 from .._connection import COPIED_AT_ONCE, Connection
 from .._errors import ProtocolError, RPCConnectionLost, RPCEncodeError, RPCError
-from .._failures import failed_after_items, invites_retry, timed_out, to_error
+from .._failures import failed_after_items, invites_retry, source_failed, timed_out, to_error
 from .._limits import LARGE
 from .._options import ClientSettings
 from .._outlet import Outlet
@@ -63,7 +63,9 @@ class ClientEnd(Connection[ClientSession]):
             call.end(timed_out(call.method, call.timeout or 0))
             return
         sources: list[Any] = []
-        if type(payload) is not bytes or call.window is not None:
+        limits = session.limits
+        fits = call.size <= limits.max_message_size and call.max_nesting <= limits.max_nesting
+        if type(payload) is not bytes or not fits or call.window is not None:
             try:
                 payload = self._adapt(call, payload)
             except RPCEncodeError as error:
@@ -161,7 +163,7 @@ class ClientEnd(Connection[ClientSession]):
                 f"cannot send window={call.window} with {call.method!r}: the server at "
                 f"{self._channel.address} is older; upgrade it, or use max_stream_items"
             )
-        payload = self.encoder.adapt(payload, call.method)
+        payload = self.encoder.adapt(payload, call.method, call.max_nesting)
         call.size = len(payload)
         return payload
 
@@ -207,9 +209,7 @@ class ClientEnd(Connection[ClientSession]):
             self.session.end_stream(id)
             self.flush_soon()
         elif call.state != "done":
-            if not isinstance(error, Exception):  # the caller would take it to be meant for itself
-                error = RuntimeError(f"a stream among the arguments raised {error!r}")
-            self.cancel(call, error)
+            self.cancel(call, source_failed(error))
         elif not is_cancellation(error):  # a loop that ends cancels its sources
             logger.error("a stream passed to %r failed", call.method, exc_info=error)
 

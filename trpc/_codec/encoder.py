@@ -57,7 +57,7 @@ class Encoder:
             tag for tag, name in tags.FEATURE_OF.items() if provisional or name in features
         )
         admitted = admitted or Admitted()
-        self._limits = limits
+        self.limits = limits
         self._rules = Rules(limits, readable, readable & tags.PACKED, admitted)
         self._unpacked_rules = Rules(limits, readable, frozenset(), admitted)
         self._most_bare = -1 if provisional else min(LARGE, limits.max_message_size)
@@ -98,28 +98,37 @@ class Encoder:
             subject = f"the arguments of {method!r}"
             raise _explain(error, subject, in_arguments=True) from error.__cause__
 
-    def adapt(self, payload: bytes | Parcel, method: str) -> bytes | Parcel:
-        """Fit arguments that another encoder made to this one's limits and peer."""
+    def adapt(self, payload: bytes | Parcel, method: str, max_nesting: int = 0) -> bytes | Parcel:
+        """Fit arguments that another encoder made to this one's limits and peer.
+
+        `max_nesting` is that encoder's. Bytes, unlike a parcel, do not know how deep they are.
+        """
         subject = f"the arguments of {method!r}"
         try:
             if isinstance(payload, bytes):
-                check_size(len(payload), 0, self._limits)
-                return payload
-            if payload.depth > self._limits.max_nesting:
-                raise too_deep(self._limits)
+                check_size(len(payload), 0, self.limits)
+                if max_nesting <= self.limits.max_nesting:
+                    return payload
+                return self._encode_again(method, payload, memoryview(b""), [])
+            if payload.depth > self.limits.max_nesting:
+                raise too_deep(self.limits)
             has_tags_to_lose = not payload.features <= self._rules.readable
-            is_too_large = payload.features and len(payload) > self._limits.max_message_size
+            is_too_large = payload.features and len(payload) > self.limits.max_message_size
             if not has_tags_to_lose and not is_too_large:
-                check_size(len(payload.body), payload.data_size, self._limits)
+                check_size(len(payload.body), payload.data_size, self.limits)
                 is_bare = not (payload.data_size or payload.streams)
                 return payload.body if is_bare and len(payload.body) <= LARGE else payload
         except Unsendable as error:
             raise _explain(error, subject, in_arguments=True) from None
-        # The caller's values may have changed since, so they are read back from the payload.
-        own = Received(payload.body, payload.data_view().toreadonly())
-        parts = _OWN_DECODER.decode_inertly(own, payload.streams)
+        return self._encode_again(method, payload.body, payload.data_view(), payload.streams)
+
+    def _encode_again(
+        self, method: str, body: bytes, data: memoryview, streams: list[Any]
+    ) -> bytes | Parcel:
+        """The caller's values may have changed since, so they are read back from the payload."""
+        parts = _OWN_DECODER.decode_inertly(Received(body, data.toreadonly()), streams)
         metadata = parts[2] if len(parts) > 2 else None
-        stream_types = tuple(map(type, payload.streams))
+        stream_types = tuple(map(type, streams))
         return self.encode_arguments(method, parts[0], parts[1], metadata, stream_types)
 
     def _write(
@@ -134,7 +143,7 @@ class Encoder:
                 try:
                     writer.write(value, depth)
                 except RecursionError:
-                    raise too_deep(self._limits) from None
+                    raise too_deep(self.limits) from None
                 # A receiver builds no more rows than it has been sent bytes. And streams are
                 # numbered as they appear, in an order that `adapt` must not change.
                 if writer.packed_rows <= (0 if writer.streams else len(writer.out)):
@@ -145,6 +154,6 @@ class Encoder:
             rules = self._unpacked_rules
 
     def _parcel(self, writer: Writer) -> Parcel:
-        check_size(len(writer.out), writer.data_size, self._limits)
+        check_size(len(writer.out), writer.data_size, self.limits)
         pieces = writer.pieces or []
         return Parcel(bytes(writer.out), pieces, writer.deepest, writer.streams, writer.features)

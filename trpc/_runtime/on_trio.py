@@ -1,5 +1,6 @@
 """The runtime on trio. Each task runs in a shielded cancel scope, which its handle cancels."""
 
+import logging
 import math
 import signal
 from collections.abc import Awaitable, Callable
@@ -14,6 +15,8 @@ from trio import lowlevel
 from .base import Host, Nursery, Runtime, Task, TaskBody
 from .interrupts import unapplied_marks
 from .lone_error import lone_error
+
+logger = logging.getLogger("trpc")
 
 
 class _Waiter:
@@ -95,7 +98,12 @@ class _Task:
         self.native = lowlevel.current_task()
         try:
             with self.scope:
-                await body(self)
+                try:
+                    await body(self)
+                except RuntimeError as error:
+                    runtime.on_crash(error)
+        except RuntimeError:  # from the scope's exit, and users' fault: the task's work is done
+            logger.exception("the code that %r ran left a cancel scope open", self.native.name)
         except trio.Cancelled:  # a guest's, as its loop ends
             raise
         except BaseException as error:

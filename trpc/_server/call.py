@@ -13,7 +13,7 @@ import inspect
 import logging
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import copy_context
 from functools import partial
 from threading import get_ident
@@ -24,7 +24,7 @@ import anyio
 from .._codec import Parcel
 from .._connection import COPIED_AT_ONCE, Connection
 from .._devices import wait_for_device
-from .._errors import ProtocolError, RPCCancelled, RPCEncodeError, RPCOverloaded
+from .._errors import ProtocolError, RPCCancelled, RPCEncodeError, RPCOverloaded, RPCStreamingError
 from .._failures import describe, failed_after_items, invites_retry, summarize, timed_out
 from .._middleware import Request, run_chain
 from .._outlet import Outlet
@@ -61,6 +61,14 @@ class _ThreadExit(RuntimeError):
     """Carries a thread's SystemExit or the like, which a task would take to be meant for it."""
 
 
+def _streams_in(value: object) -> Iterator[Stream[Any]]:
+    if isinstance(value, Stream):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _streams_in(part)
+
+
 def send_answer(
     connection: Connection[ServerSession], id: int, method: str, mode: int, outcome: Outcome
 ) -> None:
@@ -93,6 +101,8 @@ class ServerCall:
     inlets: tuple[Inlet, ...] = ()
     _jobs: tuple[ThreadJob[Any], ...] = ()
     _is_queued = False
+    #: How many calls of `proceed` middleware has begun, and how many of them have ended.
+    _attempts_begun = _attempts_ended = 0
     _outlet: Outlet | None = None
 
     def __init__(
@@ -179,6 +189,8 @@ class ServerCall:
                 outcome = await self._produce()
                 if type(outcome) is Parcel and outcome.needs_device:
                     outcome = await self._wait_for_device(outcome)
+                if self._deadline != math.inf and task.cancel_called and self.mode != Mode.ONE_WAY:
+                    self.cancel(self._expiry())  # a handler that swallowed that stopped halfway
             except BaseException as error:
                 if isinstance(error, KeyboardInterrupt) or (
                     isinstance(error, BaseExceptionGroup) and error.subgroup(KeyboardInterrupt)
@@ -190,7 +202,7 @@ class ServerCall:
                 else:
                     outcome = self._failure(error)
             try:
-                if self._jobs and self.running_job:
+                if self._jobs and any(job.error or not job.is_done for job in self._jobs):
                     await self._wait_for_threads(outcome)
             finally:  # a cancellation that came meanwhile is raised after the wait
                 self._answer(outcome)
@@ -245,8 +257,15 @@ class ServerCall:
 
     @protected
     async def _proceed(self, request: Request) -> Any:
+        if (reason := self.reason or self._reason_to_stop()) is not None:
+            self.cancel(reason)
+            await self.dispatcher.runtime.checkpoint()
+            raise RPCCancelled(reason.message)
+        if self._attempts_begun:
+            self._check_repeatable(request)
         self.metadata = request.metadata
         arguments = request.args, request.kwargs, request._item_transform()
+        self._attempts_begun += 1
         try:
             if self.handler.is_threaded:
                 return await self._invoke_in_thread(partial(self._call_plainly, *arguments))
@@ -255,6 +274,18 @@ class ServerCall:
             if self._has_sent_items() and invites_retry(error):
                 raise failed_after_items(self.handler.name, error) from error
             raise
+        finally:
+            self._attempts_ended += 1
+
+    def _check_repeatable(self, request: Request) -> None:
+        """Attempts share the call's streams, and part of a stream must not pass for the whole."""
+        is_busy = self._attempts_ended < self._attempts_begun or self.running_job is not None
+        refusal = f"cannot run {self.handler.name!r} again: an earlier attempt has"
+        if self._outlet is not None and (is_busy or not self._outlet.is_open):
+            raise RPCStreamingError(f"{refusal} not ended, or has left an item half sent")
+        for stream in _streams_in([request.args, request.kwargs]) if self.inlets else ():
+            if stream._inlet in self.inlets and (is_busy or not stream._is_untouched()):
+                raise RPCStreamingError(f"{refusal} taken its stream; give it a fresh one")
 
     @interruptible
     async def _invoke(
@@ -274,7 +305,8 @@ class ServerCall:
             self._start()
             job = workers.start_generator(function, name)
         else:
-            if self._deadline != math.inf and workers.are_all_busy and self.mode == Mode.UNARY:
+            is_timed = self._deadline != math.inf and self.mode == Mode.UNARY
+            if is_timed and workers.are_all_busy and not self._jobs:
                 self._report_queued(True)
             await workers.reserve(self._connection, name)
             if (reason := self.reason or self._reason_to_stop()) is not None:
@@ -290,9 +322,9 @@ class ServerCall:
         await job.wait(self.dispatcher.runtime)
         try:
             return job.result()
-        except Exception:
-            raise
         except BaseException as error:
+            if isinstance(error, Exception) and not isinstance(error, StopIteration):
+                raise
             raise _ThreadExit(repr(error)) from error
 
     def _call_plainly(
@@ -371,7 +403,9 @@ class ServerCall:
 
     def _failure(self, error: BaseException) -> Failure:
         if self.time_left() <= 0:
-            return self._expiry()
+            self.reason = self.reason or self._expiry()
+            if isinstance(error, TimeoutError) or is_cancellation(error):
+                return self.reason
         if isinstance(error, _ThreadExit) and error.__cause__ is not None:
             error = error.__cause__
         name = self.handler.name

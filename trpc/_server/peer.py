@@ -42,5 +42,7 @@ class Peer:
         for callback in callbacks:
             try:
                 callback()
-            except Exception:
+            except KeyboardInterrupt:
+                raise
+            except BaseException:  # say, the CancelledError of a future's result
                 logger.exception("an on_close callback of %r failed", self)

@@ -1,0 +1,224 @@
+"""A second attempt never makes part of a stream look whole, and no error invites a wrong one."""
+
+import anyio
+import pytest
+
+import trpc
+from trpc.testing import joined
+
+from .faults.watching import error_of, ready
+from .journal import Journal
+from .probe import Probe, client_of, collect, offering, served, settle, upload
+
+
+def retry_on(kind):
+    async def retry(request, proceed):
+        try:
+            return await proceed()
+        except kind:
+            return await proceed()
+
+    return retry
+
+
+def give_up_once_it_has_begun(journal):
+    """Middleware that cancels its first attempt, as a timeout would, and tries again."""
+
+    async def retry(request, proceed):
+        if request.method.startswith("echo"):
+            return await proceed()
+        async with anyio.create_task_group() as first:
+            first.start_soon(proceed)
+            await journal.wait("began")
+            first.cancel_scope.cancel()
+        journal.note("retried")
+        return await proceed()
+
+    return retry
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        trpc.RPCConnectionLost("down", may_have_run=False),
+        trpc.RPCCancelled("down", may_have_run=False),
+        trpc.RPCOverloaded("down"),
+        trpc.RPCMethodNotFound("down"),
+        trpc.RPCAuthError("down"),
+    ],
+    ids=lambda error: type(error).__name__,
+)
+async def test_a_sources_error_does_not_say_that_the_call_never_ran(backend, error):
+    async def from_another_server():
+        yield 1
+        raise error
+
+    async with client_of(Probe()) as client:
+        raised = await error_of(client.total(from_another_server()))
+    assert raised.cause is error
+    if hasattr(error, "may_have_run"):
+        assert (type(raised), raised.may_have_run) == (type(error), True)
+    else:
+        assert type(raised) is trpc.RPCStreamingError
+
+
+async def test_a_stream_that_is_retried_without_a_pause_lets_the_client_dial(backend, make_address):
+    address, journal = make_address("unix"), Journal()
+
+    async def retry(request, proceed):
+        for attempts in range(1_000_000):
+            try:
+                return await proceed()
+            except trpc.RPCCancelled:
+                journal.note("refused")
+                if attempts == 100:
+                    assert journal.count("others ran")
+
+    async def come_back():
+        await journal.wait("refused")
+        journal.note("others ran")
+        async with trpc.serve(Probe(), address):
+            await journal.wait("read")
+
+    async with trpc.connect(address, middleware=[retry]) as client:
+        async with trpc.serve(Probe(), address):
+            await ready(client)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(come_back)
+            assert await collect(client.count(2)) == [0, 1]
+            journal.note("read")
+
+
+@pytest.mark.parametrize("where", ["argument", "keyword", "inside a list"])
+@pytest.mark.parametrize("use", ["read", "closed", "untouched"])
+async def test_a_servers_retry_never_gives_a_handler_a_spent_upload(backend, use, where):
+    totals = []
+
+    async def flaky(numbers):
+        numbers = numbers[0] if isinstance(numbers, list) else numbers
+        if not totals:
+            totals.append("refused")
+            if use == "read":
+                await anext(numbers)
+            elif use == "closed":
+                numbers.close()
+            raise trpc.RPCOverloaded("not now")
+        totals.append(sum(await collect(numbers)))
+        return totals[-1]
+
+    middleware = [retry_on(trpc.RPCOverloaded)]
+    async with client_of(offering(flaky), server={"middleware": middleware}) as client:
+        source = upload([1, 2, 3])
+        if where == "keyword":
+            call = client.flaky(numbers=source)
+        else:
+            call = client.flaky(source if where == "argument" else [source])
+        if use == "untouched":
+            assert await call == 6
+        else:
+            assert "an earlier attempt" in str(await error_of(call, trpc.RPCRemoteError))
+            assert totals == ["refused"]
+
+
+async def test_a_servers_retry_may_bring_a_stream_of_its_own(backend):
+    async def replay(request, proceed):
+        items = await collect(request.args[0])
+        for _ in range(2):
+            request.args[0] = upload(items)
+            total = await proceed()
+        return total
+
+    async with client_of(Probe(), server={"middleware": [replay]}) as client:
+        assert await client.total(upload([1, 2, 3])) == 6
+
+
+async def test_two_threads_never_share_an_upload(backend):
+    journal = Journal()
+
+    def total_later(numbers):
+        journal.note("began")
+        journal.block("retried")
+        return sum(numbers)
+
+    middleware = [give_up_once_it_has_begun(journal)]
+    async with client_of(offering(total_later), server={"middleware": middleware}) as client:
+        error = await error_of(client.total_later(upload([], then_hang=True)))
+    assert "an earlier attempt" in str(error)
+
+
+async def test_a_stream_that_was_passed_on_and_cut_short_does_not_look_empty(backend):
+    async def refuse(numbers):
+        await anext(numbers)
+        raise trpc.RPCOverloaded("not now")
+
+    async def gateway(numbers):
+        try:
+            return await behind.refuse(numbers)
+        except trpc.RPCOverloaded:
+            await settle(behind)
+            return await behind.total(numbers)
+
+    async with joined(offering(refuse)) as behind, joined(offering(gateway)) as client:
+        error = await error_of(client.gateway(upload([1, 2, 3], then_hang=True)))
+    assert "was passed on" in str(error)
+
+
+async def test_two_attempts_never_send_on_one_stream(backend):
+    journal = Journal()
+
+    def slow_to_start():
+        journal.note("began")
+        journal.block("released")
+        yield from range(4)
+
+    middleware = [give_up_once_it_has_begun(journal)]
+    async with client_of(offering(slow_to_start), server={"middleware": middleware}) as client:
+        error = await error_of(collect(client.slow_to_start().remote_streaming(window=1)))
+        journal.note("released")
+        await settle(client)
+    assert type(error) is trpc.RPCStreamingError
+    assert journal.count("began") == 1
+
+
+async def test_a_stream_that_lost_a_large_item_is_not_ended_cleanly_by_a_retry(backend):
+    scopes = []
+
+    async def large():
+        scopes[0].cancel()  # which takes effect while this item is being read
+        yield bytearray(17 << 20)
+
+    async def retry(request, proceed):
+        with anyio.CancelScope() as scope:
+            scopes.append(scope)
+            await proceed()
+        await proceed()
+
+    async with client_of(offering(large), server={"middleware": [retry]}) as client:
+        await error_of(collect(client.large()), trpc.RPCStreamingError)
+
+
+async def test_a_retry_starts_no_handler_for_a_call_that_was_cancelled(backend):
+    journal = Journal()
+
+    async def fails_to_clean_up():
+        try:
+            journal.note("began")
+            await journal.wait("began", 2)
+        finally:
+            raise OSError
+
+    options = {"middleware": [retry_on(OSError)]}
+    async with served(offering(fails_to_clean_up), server=options) as (server, client):
+        await client.fails_to_clean_up().remote_async(need_response=False)
+        await journal.wait("began")
+        await server.shutdown()
+    assert journal.entries == ["began"]
+
+
+async def test_a_timeout_does_not_blame_the_queue_once_an_attempt_has_run(backend):
+    probe = Probe()
+    options = {"middleware": [give_up_once_it_has_begun(probe.journal)], "num_workers": 1}
+    async with client_of(probe, server=options) as client:
+        error = await error_of(client.hold_thread().remote_async(0.3), trpc.RPCTimeout)
+        probe.journal.note("release")
+    assert "queue" not in str(error)
