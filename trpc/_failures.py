@@ -7,7 +7,6 @@ from ._codec import Decoder, Encoder, exceptions
 from ._codec.tags import type_name
 from ._errors import (
     ProtocolError,
-    RPCAuthError,
     RPCCancelled,
     RPCConnectionLost,
     RPCEncodeError,
@@ -116,7 +115,7 @@ def source_failed(error: BaseException) -> Exception:
     # A source that reads from another server may say that its own call never ran. This one has.
     if isinstance(error, RPCCancelled | RPCConnectionLost) and not error.may_have_run:
         return type(error)(message, error)
-    if isinstance(error, RPCOverloaded | RPCMethodNotFound | RPCAuthError):
+    if isinstance(error, RPCOverloaded):
         return RPCStreamingError(message, error)
     return error
 

@@ -53,6 +53,8 @@ class Outlet:
         `task` is this one, if its cancellation may come some time after `close`.
         """
         iterator = aiter(source)
+        if isinstance(iterator, Stream):
+            iterator._pass_on()
         try:
             has_ended = await self._send_items(iterator, runtime, transform)
             if not has_ended and task is not None:
@@ -91,6 +93,8 @@ class Outlet:
                 if type(item) is Parcel and item.needs_device:
                     item.snapshot()
                     await wait_for_device(runtime, item)
+                if not self._window.is_open():  # middleware may run two generators on one stream
+                    await self.changed.wait_for(self._may_go_on, runtime)
                 send(item)
             del item
             if pacer.is_due():
@@ -118,6 +122,8 @@ class Outlet:
                 item = encode(item if transform is None else transform(item), self._subject)
                 if type(item) is Parcel and item.needs_device:
                     item.wait_for_device()
+                if not self._window.is_open():
+                    self.changed.block_until(self._may_go_on)
                 self._post(item)
             return True
 

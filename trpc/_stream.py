@@ -52,6 +52,8 @@ class Inlet:
     _grant: Callable[[int, int], None]
     #: The decoder, if it puts tensors on a GPU. A task must then leave that to a thread.
     gpu_decoder: Decoder | None = None
+    #: Whether its stream has become an argument of another call.
+    is_passed_on = False
     _is_closed = False
 
     def __init__(self, runtime: Runtime, method: str, changed: Condition | None = None) -> None:
@@ -338,8 +340,13 @@ class Stream(Generic[T_co]):
     def _is_untouched(self) -> bool:
         return bool(self._begin)
 
+    def _pass_on(self) -> None:
+        """A call begins to read it. A retry must not take what that leaves for the whole."""
+        if self._inlet.is_passed_on:
+            raise RuntimeError(f"{self!r} was passed on to an earlier call, which has spent it")
+        self._inlet.is_passed_on = True
+
     def _close_passed_on(self) -> None:
-        """A call has stopped reading it. A retry must not take what is left for the whole."""
         is_unfinished, error = not self._inlet.is_used_up(), self._inlet.error
         cut_short = RuntimeError(f"{self!r} was passed on to a call, which closed it early")
         self._begin.clear()

@@ -159,6 +159,18 @@ async def test_an_error_that_comes_after_the_deadline_is_logged(mock_clock, meth
     assert log.entries == [KeyError]
 
 
+@pytest.mark.parametrize("error", [TimeoutError(), ExceptionGroup("", [trpc.RPCTimeout()])])
+async def test_a_timeout_that_comes_with_the_deadline_is_not_logged(mock_clock, error, log):
+    async def late():
+        mock_clock.jump(2)
+        raise error
+
+    async with joined(offering(late)) as client:
+        await error_of(client.late().remote_async(timeout=1), trpc.RPCTimeout)
+        await settle(client)
+    assert log.entries == []
+
+
 async def test_the_error_of_a_thread_that_middleware_has_left_is_logged(backend, log):
     journal = Journal()
 

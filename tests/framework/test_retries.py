@@ -43,12 +43,10 @@ def give_up_once_it_has_begun(journal):
         trpc.RPCConnectionLost("down", may_have_run=False),
         trpc.RPCCancelled("down", may_have_run=False),
         trpc.RPCOverloaded("down"),
-        trpc.RPCMethodNotFound("down"),
-        trpc.RPCAuthError("down"),
     ],
     ids=lambda error: type(error).__name__,
 )
-async def test_a_sources_error_does_not_say_that_the_call_never_ran(backend, error):
+async def test_a_sources_error_invites_no_retry_of_a_call_that_has_run(backend, error):
     async def from_another_server():
         yield 1
         raise error
@@ -146,9 +144,10 @@ async def test_two_threads_never_share_an_upload(backend):
     assert "an earlier attempt" in str(error)
 
 
-async def test_a_stream_that_was_passed_on_and_cut_short_does_not_look_empty(backend):
+@pytest.mark.parametrize(("is_endless", "then"), [(True, "read"), (True, "sent"), (False, "sent")])
+async def test_a_stream_that_was_passed_on_does_not_look_empty(backend, is_endless, then):
     async def refuse(numbers):
-        await anext(numbers)
+        await (anext(numbers) if is_endless else collect(numbers))
         raise trpc.RPCOverloaded("not now")
 
     async def gateway(numbers):
@@ -156,11 +155,40 @@ async def test_a_stream_that_was_passed_on_and_cut_short_does_not_look_empty(bac
             return await behind.refuse(numbers)
         except trpc.RPCOverloaded:
             await settle(behind)
-            return await behind.total(numbers)
+            return await (behind.total(numbers) if then == "sent" else collect(numbers))
 
     async with joined(offering(refuse)) as behind, joined(offering(gateway)) as client:
-        error = await error_of(client.gateway(upload([1, 2, 3], then_hang=True)))
+        error = await error_of(client.gateway(upload([1, 2, 3], then_hang=is_endless)))
     assert "was passed on" in str(error)
+
+
+@pytest.mark.parametrize("method", ["in_task", "in_thread"])
+async def test_middleware_may_merge_two_generators_within_one_window(backend, method):
+    journal = Journal()
+
+    async def in_task():
+        journal.note("began")
+        await journal.wait("began", 2)  # each has seen the credit for one item
+        yield "item"
+
+    def in_thread():
+        journal.note("began")
+        journal.block("began", 2)
+        if turns.pop():
+            journal.block("sent")
+        yield "item"
+
+    async def merge(request, proceed):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(proceed)
+            tasks.start_soon(proceed)
+
+    turns = [True, False]
+    async with client_of(offering(in_task, in_thread), server={"middleware": [merge]}) as client:
+        async with client[method]().remote_streaming(window=1) as stream:
+            first = await anext(stream)
+            journal.note("sent")
+            assert [first, *await collect(stream)] == ["item", "item"]
 
 
 async def test_two_attempts_never_send_on_one_stream(backend):

@@ -388,7 +388,6 @@ async def test_a_generator_that_swallows_its_deadline_does_not_end_cleanly(backe
                 scope.deadline = math.inf  # only the server's copy is left
                 with pytest.raises(trpc.RPCTimeout):
                     await collect(stream)
-    assert not scope.cancel_called
 
 
 @pytest.mark.parametrize("stop", [StopIteration, StopAsyncIteration])

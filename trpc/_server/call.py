@@ -279,13 +279,15 @@ class ServerCall:
 
     def _check_repeatable(self, request: Request) -> None:
         """Attempts share the call's streams, and part of a stream must not pass for the whole."""
-        is_busy = self._attempts_ended < self._attempts_begun or self.running_job is not None
-        refusal = f"cannot run {self.handler.name!r} again: an earlier attempt has"
-        if self._outlet is not None and (is_busy or not self._outlet.is_open):
-            raise RPCStreamingError(f"{refusal} not ended, or has left an item half sent")
+        awaited = self._attempts_begun - self._attempts_ended
+        is_thread_left = sum(not job.is_done for job in self._jobs) > awaited
+        refusal = f"cannot run {self.handler.name!r} again: an earlier attempt"
+        if self._outlet is not None and is_thread_left:
+            raise RPCStreamingError(f"{refusal} was cancelled, and its thread still sends items")
         for stream in _streams_in([request.args, request.kwargs]) if self.inlets else ():
-            if stream._inlet in self.inlets and (is_busy or not stream._is_untouched()):
-                raise RPCStreamingError(f"{refusal} taken its stream; give it a fresh one")
+            is_taken = awaited or is_thread_left or not stream._is_untouched()
+            if is_taken and stream._inlet in self.inlets:
+                raise RPCStreamingError(f"{refusal} has taken its stream; give it a fresh one")
 
     @interruptible
     async def _invoke(
@@ -295,7 +297,9 @@ class ServerCall:
         self.activity = activity = self.handler.function(*args, **kwargs)
         if self._outlet is None:
             return await activity
-        await self._outlet.pump(activity, self.dispatcher.runtime, transform)
+        has_ended = await self._outlet.pump(activity, self.dispatcher.runtime, transform)
+        if not has_ended and self.state == "running":
+            raise RPCStreamingError("another attempt ended halfway through a large item")
         return None
 
     async def _invoke_in_thread(self, function: Callable[[], Any]) -> Any:
@@ -404,7 +408,8 @@ class ServerCall:
     def _failure(self, error: BaseException) -> Failure:
         if self.time_left() <= 0:
             self.reason = self.reason or self._expiry()
-            if isinstance(error, TimeoutError) or is_cancellation(error):
+            _, unexpected = BaseExceptionGroup("", [error]).split(TimeoutError)
+            if unexpected is None or is_cancellation(unexpected):
                 return self.reason
         if isinstance(error, _ThreadExit) and error.__cause__ is not None:
             error = error.__cause__
