@@ -109,15 +109,14 @@ def failed_after_items(method: str, error: BaseException) -> RPCStreamingError:
 
 def source_failed(error: BaseException) -> Exception:
     """The error of a call whose stream argument raised: that same one, unless it would mislead."""
+    if isinstance(error, Exception) and not invites_retry(error):
+        return error
     message = f"a stream among the arguments raised {error!r}"
     if not isinstance(error, Exception):  # the caller would take it to be meant for itself
         return RuntimeError(message)
     # A source that reads from another server may say that its own call never ran. This one has.
-    if isinstance(error, RPCCancelled | RPCConnectionLost) and not error.may_have_run:
-        return type(error)(message, error)
-    if isinstance(error, RPCOverloaded):
-        return RPCStreamingError(message, error)
-    return error
+    kind = RPCStreamingError if isinstance(error, RPCOverloaded) else type(error)
+    return kind(message, error)
 
 
 def timed_out(method: str, seconds: float, is_queued: bool = False) -> RPCTimeout:

@@ -295,9 +295,7 @@ class Stream(Generic[T_co]):
     @protected
     def close(self) -> None:
         """Cancel the remote generator, and drop what has not been read."""
-        self._begin.clear()
-        self._inlet.guard = None
-        self._inlet.close()
+        self._close_with(None)
 
     async def aclose(self) -> None:
         self.close()
@@ -347,11 +345,13 @@ class Stream(Generic[T_co]):
         self._inlet.is_passed_on = True
 
     def _close_passed_on(self) -> None:
-        is_unfinished, error = not self._inlet.is_used_up(), self._inlet.error
         cut_short = RuntimeError(f"{self!r} was passed on to a call, which closed it early")
+        self._close_with(self._inlet.error if self._inlet.is_used_up() else cut_short)
+
+    def _close_with(self, error: BaseException | None) -> None:
         self._begin.clear()
         self._inlet.guard = None
-        self._inlet.close(cut_short if is_unfinished else error)
+        self._inlet.close(error)
 
     def _is_open(self) -> bool:
         return self._inlet.is_sent or self._inlet.has_ended

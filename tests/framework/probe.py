@@ -122,6 +122,16 @@ def blocking_client_of(service, address=None, *, server=None, **client_options):
                 yield client
 
 
+def retry_on(kind):
+    async def retry(request, proceed):
+        try:
+            return await proceed()
+        except kind:
+            return await proceed()
+
+    return retry
+
+
 async def collect(stream):
     return [item async for item in stream]
 

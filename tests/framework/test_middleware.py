@@ -14,6 +14,7 @@ from .probe import (
     collect,
     offering,
     record,
+    retry_on,
     served,
     settle,
     upload,
@@ -31,11 +32,7 @@ async def passing(request, proceed):
     return await proceed()
 
 
-async def retrying(request, proceed):
-    try:
-        return await proceed()
-    except trpc.RPCOverloaded:
-        return await proceed()
+retrying = retry_on(trpc.RPCOverloaded)
 
 
 def tracing(name, trace):

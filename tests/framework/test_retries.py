@@ -8,17 +8,7 @@ from trpc.testing import joined
 
 from .faults.watching import error_of, ready
 from .journal import Journal
-from .probe import Probe, client_of, collect, offering, served, settle, upload
-
-
-def retry_on(kind):
-    async def retry(request, proceed):
-        try:
-            return await proceed()
-        except kind:
-            return await proceed()
-
-    return retry
+from .probe import Probe, client_of, collect, offering, retry_on, served, settle, upload
 
 
 def give_up_once_it_has_begun(journal):
