@@ -15,7 +15,7 @@ _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
 @dataclass(frozen=True)
-class Job:
+class BatchJob:
     """The entries wait on disk, where neither their number nor a change to the input matters."""
 
     count: int
@@ -29,7 +29,7 @@ class Job:
 
 
 @contextlib.contextmanager
-def prepared(entries: Iterable[Entry], options: Mapping[str, Any]) -> Iterator[Job]:
+def prepared(entries: Iterable[Entry], options: Mapping[str, Any]) -> Iterator[BatchJob]:
     """`options` are those of the command that shape the answers."""
     with tempfile.TemporaryFile("w+", encoding="ascii") as file:
         count, digest = 0, hashlib.sha256()
@@ -39,4 +39,4 @@ def prepared(entries: Iterable[Entry], options: Mapping[str, Any]) -> Iterator[J
             file.write(json.dumps(entry) + "\n")
             digest.update(f"{_canonical(entry)}\n".encode())
         options_digest = hashlib.sha256(_canonical(options).encode())
-        yield Job(count, digest.hexdigest()[:16], options_digest.hexdigest()[:8], file)
+        yield BatchJob(count, digest.hexdigest()[:16], options_digest.hexdigest()[:8], file)

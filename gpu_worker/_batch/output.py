@@ -12,7 +12,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
-from .job import Job
+from .job import BatchJob
 from .prompts import id_key
 
 _FORMAT = "1"
@@ -20,7 +20,7 @@ _FRESH_START = "choose another --output, or delete this one to start again"
 
 
 class Output:
-    def __init__(self, file: IO[bytes], path: str, job: Job) -> None:
+    def __init__(self, file: IO[bytes], path: str, job: BatchJob) -> None:
         self._file = file
         self._path = path
         self._mark = f"{_FORMAT}-{job.input_digest}-{job.options_digest}"
@@ -93,7 +93,7 @@ class Output:
 
 
 @contextlib.contextmanager
-def open_output(path: str, job: Job, *, resume: bool) -> Iterator[Output]:
+def open_output(path: str, job: BatchJob, *, resume: bool) -> Iterator[Output]:
     if os.path.exists(path) and not os.path.isfile(path):
         raise ValueError(f"--output {path} is not a regular file: for a pipe, use --json instead")
     if path == "-" or path.lower().endswith((".csv", ".tsv", ".xlsx", ".gz", ".parquet")):

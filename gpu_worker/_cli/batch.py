@@ -12,7 +12,7 @@ import anyio
 
 import trpc
 
-from .._batch.job import Job
+from .._batch.job import BatchJob
 from .._batch.output import Output
 from .._batch.prompts import Entry, id_key
 from .._tasks import Wakeup, background
@@ -30,7 +30,7 @@ _RESULT_KEYS = frozenset(
 
 
 async def answer_all(
-    job: Job, answer: Answer, output: Output | None, args: argparse.Namespace
+    job: BatchJob, answer: Answer, output: Output | None, args: argparse.Namespace
 ) -> int:
     """Return the command's exit status."""
 
@@ -53,14 +53,14 @@ async def answer_all(
     return 128 + signal.SIGTERM
 
 
-def report_failures(failures: int, job: Job) -> int:
+def report_failures(failures: int, job: BatchJob) -> int:
     if failures:
         say(f"gpu-worker: {failures} of {job.count} prompts failed")
     return 1 if failures else 0
 
 
 class _Run:
-    def __init__(self, job: Job, answer: Answer, advance: Callable[[], None]) -> None:
+    def __init__(self, job: BatchJob, answer: Answer, advance: Callable[[], None]) -> None:
         self.failures = 0
         self._entries = iter(job)
         self._answer = answer
@@ -93,7 +93,7 @@ class _ToStandardOutput(_Run):
     """Results come out in the file's order, each as soon as those before it are out."""
 
     def __init__(
-        self, job: Job, answer: Answer, advance: Callable[[], None], as_json: bool
+        self, job: BatchJob, answer: Answer, advance: Callable[[], None], as_json: bool
     ) -> None:
         super().__init__(job, answer, advance)
         self._numbered = enumerate(self._entries)
@@ -136,7 +136,7 @@ class _ToFile(_Run):
     """A line is final, so a failure is stored only if it is the prompt's own."""
 
     def __init__(
-        self, job: Job, answer: Answer, advance: Callable[[], None], output: Output
+        self, job: BatchJob, answer: Answer, advance: Callable[[], None], output: Output
     ) -> None:
         super().__init__(job, answer, advance)
         self._entries = (e for e in self._entries if id_key(e.id) not in output.earlier_ids)

@@ -11,7 +11,7 @@ import anyio
 
 import trpc
 
-from .._batch.job import Job, prepared
+from .._batch.job import BatchJob, prepared
 from .._batch.output import Output, open_output
 from .._batch.prompts import Entry, read_prompts
 from .._engine.source import DEFAULT_MODEL
@@ -155,7 +155,7 @@ async def _answer_one(args: argparse.Namespace) -> int:
     return 0
 
 
-async def _answer_all(args: argparse.Namespace, job: Job, output: Output | None) -> int:
+async def _answer_all(args: argparse.Namespace, job: BatchJob, output: Output | None) -> int:
     async with _open_worker(args) as llm:
         if output is not None:
             output.set_model(str((await llm.info()).get("model")))

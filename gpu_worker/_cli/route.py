@@ -11,7 +11,7 @@ import trpc
 
 from .._front.server import FrontEnd
 from .._router.router import Router, route
-from .._worker.life import Server
+from .._worker.life import AnyServer
 from .._worker.serving import serve_until_sigterm
 from . import options
 from .terminal import say
@@ -79,7 +79,7 @@ async def _route(
         connect_timeout=args.connect_timeout,
     ) as router:
         async with AsyncExitStack() as stack:
-            servers: list[Server] = []
+            servers: list[AnyServer] = []
             if args.bind is not None:
                 serving = trpc.serve(router, args.bind, key=key, insecure=args.insecure)
                 servers.append(server := await stack.enter_async_context(serving))

@@ -18,11 +18,11 @@ from typing import Any
 import trpc
 
 from .access import reaching
-from .thread import EngineThread, Job
+from .thread import EngineJob, EngineThread
 
 logger = logging.getLogger("gpu_worker")
 
-Handler = Callable[..., Any]
+Function = Callable[..., Any]
 # Admits and counts a call of the endpoint that it is given the name of.
 Admission = Callable[[str], AbstractContextManager[None]]
 
@@ -33,24 +33,24 @@ _EXHAUSTED = object()
 
 def engine_endpoints(
     engine: object, thread: EngineThread, admit: Admission, taken: Collection[str]
-) -> dict[str, Handler]:
-    handlers: dict[str, Handler] = {}
+) -> dict[str, Function]:
+    handlers: dict[str, Function] = {}
     for name, method in trpc.endpoints(engine, marked_only=True).items():
         if name in _FORWARDED:
             continue
         where = f"{type(engine).__qualname__}.{name}"
         if name in taken:
             raise ValueError(f"the worker has its own endpoint {name!r}: rename {where}")
-        endpoint = _Endpoint(where, method, thread, functools.partial(admit, name))
+        endpoint = _EngineMethod(where, method, thread, functools.partial(admit, name))
         handlers[name] = functools.wraps(method)(endpoint.handler())
     return handlers
 
 
-class _Endpoint:
+class _EngineMethod:
     def __init__(
         self,
         where: str,
-        method: Handler,
+        method: Function,
         thread: EngineThread,
         admit: Callable[[], AbstractContextManager[None]],
     ) -> None:
@@ -60,7 +60,7 @@ class _Endpoint:
         self._admit = admit
         self._has_warned = False
 
-    def handler(self) -> Handler:
+    def handler(self) -> Function:
         method = self._method
         if isinstance(method, trpc.Batched):
             return self._async_call(method.with_runner(self._run))
@@ -73,14 +73,14 @@ class _Endpoint:
     async def _run(self, function: Callable[[], Any]) -> Any:
         return await self._thread.call(lambda _: function())
 
-    def _async_call(self, method: Handler) -> Handler:
+    def _async_call(self, method: Function) -> Function:
         async def call(*args: Any, **kwargs: Any) -> Any:
             with self._admit(), reaching(self._run):
                 return await method(*args, **kwargs)
 
         return call
 
-    def _async_stream(self) -> Handler:
+    def _async_stream(self) -> Function:
         async def stream(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
             with self._admit():
                 generator = self._method(*args, **kwargs)
@@ -98,7 +98,7 @@ class _Endpoint:
 
         return stream
 
-    def _plain_call(self) -> Handler:
+    def _plain_call(self) -> Function:
         async def call(*args: Any, **kwargs: Any) -> Any:
             self._warn_of_streams(*args, *kwargs.values())
             context = contextvars.copy_context()  # Carries trpc.current_call() along.
@@ -107,7 +107,7 @@ class _Endpoint:
 
         return call
 
-    def _plain_stream(self) -> Handler:
+    def _plain_stream(self) -> Function:
         def log_failed_close(_: None, error: BaseException | None) -> None:
             if error is not None:
                 logger.error("closing the stream %s failed", self._where, exc_info=error)
@@ -122,7 +122,7 @@ class _Endpoint:
                     while (item := await self._run(advance)) is not _EXHAUSTED:
                         yield item
                 finally:
-                    close = Job(lambda _: context.run(generator.close), log_failed_close)
+                    close = EngineJob(lambda _: context.run(generator.close), log_failed_close)
                     self._thread.post(close)
 
         return stream

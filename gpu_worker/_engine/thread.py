@@ -38,7 +38,7 @@ _SHORTEST_BURST_PAUSE, _LONGEST_BURST_PAUSE = 0.0005, 0.005
 
 
 @dataclass(eq=False, slots=True)
-class Job:
+class EngineJob:
     """`run(engine)` is called between steps; then `on_done(result, error)`, on the event loop."""
 
     run: Callable[[LoadedEngine], Any]
@@ -54,7 +54,7 @@ class Report:
     news: Mapping[RequestId, Delta | Exception] | None = None  # A step's.
     stats: dict[str, Any] | None = None
     events: list[dict[str, Any]] = field(default_factory=list)
-    outcomes: list[tuple[Job, Any, Exception | None]] = field(default_factory=list)
+    outcomes: list[tuple[EngineJob, Any, Exception | None]] = field(default_factory=list)
 
 
 def threadsafe_scheduler() -> Callable[[Callable[[], object]], None]:
@@ -97,14 +97,14 @@ class EngineThread:
         self._on_failure = on_failure
         self._schedule = threadsafe_scheduler()
         # Bounded by its callers: each job stands for a live request or call, or for the end of one.
-        self._jobs: OrderedDict[Job, None] = OrderedDict()
+        self._jobs: OrderedDict[EngineJob, None] = OrderedDict()
         self._stopped_by: BaseException | None = None
         self._woken = False
         self._work_arrived = threading.Condition()
         self._report_slots = threading.Semaphore(_MAX_REPORTS_IN_FLIGHT)
         self._busy_since: float | None = None
         self._burst_pause = 0.0
-        self._calls: set[Job] = set()
+        self._calls: set[EngineJob] = set()
         self._ended = anyio.Event()
         # A daemon, because neither a load nor a hung step can be interrupted.
         self._thread = threading.Thread(target=self._main, name=self.name, daemon=True)
@@ -118,7 +118,7 @@ class EngineThread:
     def start(self) -> None:
         self._thread.start()
 
-    def post(self, job: Job) -> None:
+    def post(self, job: EngineJob) -> None:
         """Queue a job, from any thread."""
         with self._work_arrived:
             self._jobs[job] = None
@@ -130,7 +130,7 @@ class EngineThread:
             self._woken = True
             self._work_arrived.notify()
 
-    def withdraw(self, job: Job) -> bool:
+    def withdraw(self, job: EngineJob) -> bool:
         """Take back a job. False if it has already started."""
         with self._work_arrived:
             return self._jobs.pop(job, True) is None
@@ -150,7 +150,7 @@ class EngineThread:
             if isinstance(result, Future):
                 futures.append(result)
                 engine.owe(result)
-                collect = Job(lambda _: result.result(), on_done, changes_state=False)
+                collect = EngineJob(lambda _: result.result(), on_done, changes_state=False)
                 result.add_done_callback(lambda _: self.post(collect))
             return result
 
@@ -163,7 +163,7 @@ class EngineThread:
                 outcome[:] = result, error
                 done.set()
 
-        job = Job(run_and_keep_future, on_done, changes_state, fatal)
+        job = EngineJob(run_and_keep_future, on_done, changes_state, fatal)
         self._calls.add(job)
         self.post(job)
         try:
@@ -172,7 +172,7 @@ class EngineThread:
             self._calls.discard(job)
             if not done.is_set() and not self.withdraw(job):
                 # On the engine's thread, so that a future never changes under a step.
-                self.post(Job(cancel_futures, changes_state=False, fatal=True))
+                self.post(EngineJob(cancel_futures, changes_state=False, fatal=True))
         result, error = outcome
         if error is not None:
             raise error

@@ -21,9 +21,9 @@ from .._engine.ranks import Ranks
 from .._engine.source import EngineSource
 from .._engine.thread import EngineThread, Report
 from .calls import CallCounter
-from .pacer import Pacer
 from .requests import RequestTable
 from .state import EngineState
+from .step_gate import StepGate
 
 logger = logging.getLogger("gpu_worker")
 
@@ -36,7 +36,7 @@ _ABORT_TIMEOUT = 5.0
 _BUILTIN_FATAL_TIMEOUT = 600.0
 
 
-class Server(Protocol):
+class AnyServer(Protocol):
     """A `trpc.Server`, or a front end for another protocol."""
 
     @property
@@ -68,7 +68,7 @@ class WorkerLife:
         self._close_timeout = _CLOSE_TIMEOUT
         self._state = EngineState()
         self._calls = CallCounter(self._state)
-        self._servers: list[Server] = []
+        self._servers: list[AnyServer] = []
 
     async def __aenter__(self) -> Self:
         if self._phase != "new":
@@ -81,8 +81,8 @@ class WorkerLife:
             on_failure=self._on_fault,
         )
         self._requests = RequestTable(self._thread, self._max_unread)
-        self._prompt_pacer = Pacer(self._is_busy)
-        self._event_pacer = Pacer(self._is_busy)
+        self._prompt_gate = StepGate(self._is_busy)
+        self._event_gate = StepGate(self._is_busy)
         self._load_wanted = anyio.Event()
         self._settled = anyio.Event()  # The load has succeeded, or never will.
         self._ending = anyio.Event()
@@ -167,7 +167,7 @@ class WorkerLife:
             with anyio.move_on_after(limit - busy):
                 await self._ending.wait()
 
-    async def _end_after(self, servers: list[Server]) -> None:
+    async def _end_after(self, servers: list[AnyServer]) -> None:
         # Handlers need the engine's thread to wind up: a generator's `finally` runs there.
         for server in servers:
             await server.wait_closed()
@@ -191,8 +191,8 @@ class WorkerLife:
         if report.stats is not None:
             report.stats.setdefault("numGeneratedTokens", self._requests.generated_tokens)
         self._state.update(report.stats, report.events)
-        for pacer in (self._prompt_pacer, self._event_pacer):
-            pacer.note_report(stepped=report.news is not None)
+        for gate in (self._prompt_gate, self._event_gate):
+            gate.note_report(stepped=report.news is not None)
         if self._draining:
             self._drain()
 
@@ -227,7 +227,7 @@ class WorkerLife:
     def _attach(self, server: trpc.Server) -> None:
         self._add_server(server)
 
-    def _add_server(self, server: Server) -> None:
+    def _add_server(self, server: AnyServer) -> None:
         """A fatal error is to fail `server`, and `shutdown` is to stop it."""
         self._servers.append(server)
         if self._phase == "ended" and self._fault is not None:
@@ -254,7 +254,7 @@ class WorkerLife:
                 raise self._end_error
         self._check_ready()
 
-    def _shut_down(self, servers: list[Server]) -> None:
+    def _shut_down(self, servers: list[AnyServer]) -> None:
         for server in servers:
             server.shutdown_nowait()
         if self._phase in ("loading", "ready"):

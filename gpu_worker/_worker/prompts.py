@@ -12,7 +12,7 @@ from .._engine.loaded import LoadedEngine
 from .._text.tokenizer import Tokenizer
 from .._types import Prompt, plain
 from .._validation import check_chat_options, size_of
-from .pacer import Pacer
+from .step_gate import StepGate
 
 ChatOptions = Mapping[str, Any] | None
 
@@ -38,9 +38,9 @@ def token_ids_of(prompt: Prompt, chat_options: ChatOptions, engine: LoadedEngine
 class TokenizerThreads:
     """Tokenizes beside the steps. Long prompts take turns, and short ones pass them."""
 
-    def __init__(self, tokenizer: Tokenizer, pacer: Pacer) -> None:
+    def __init__(self, tokenizer: Tokenizer, gate: StepGate) -> None:
         self._tokenizer = tokenizer
-        self._pacer = pacer
+        self._gate = gate
         self._short_lane = anyio.Lock()
 
     async def encode(
@@ -53,7 +53,7 @@ class TokenizerThreads:
             return None
         lane: AbstractAsyncContextManager[object] = self._short_lane
         if size_of((prompt, chat_options), _LONG_PROMPT) > _LONG_PROMPT:
-            lane = self._pacer.turn()
+            lane = self._gate.turn()
         async with lane:
             return await anyio.to_thread.run_sync(
                 partial(self._tokenizer.encode, prompt, chat_options, must_fit=must_fit)

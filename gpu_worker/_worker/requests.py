@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from .._engine.loaded import LoadedEngine
-from .._engine.thread import EngineThread, Job
+from .._engine.thread import EngineJob, EngineThread
 from .._tasks import Wakeup
 from .._types import Delta, GenerationRequest, RequestId, WeightsVersion
 from .progress import Progress
@@ -65,7 +65,7 @@ class _Request:
     engine_id: int
     client_id: RequestId
     mailbox: Mailbox
-    admission: Job = field(init=False)
+    admission: EngineJob = field(init=False)
     progress: Progress = field(default_factory=Progress)
 
 
@@ -99,7 +99,9 @@ class RequestTable:
     ) -> None:
         """A refusal arrives in the mailbox."""
         request = _Request(next(self._ids), client_id, mailbox)
-        request.admission = Job(partial(_admit, request, prepare), partial(self._admitted, request))
+        request.admission = EngineJob(
+            partial(_admit, request, prepare), partial(self._admitted, request)
+        )
         self._live[request.engine_id] = mailbox.requests[client_id] = request
         if self._held is None:
             self._thread.post(request.admission)
@@ -184,7 +186,7 @@ class RequestTable:
         if self._held is not None and request.engine_id in self._held:
             del self._held[request.engine_id]
         elif not self._thread.withdraw(request.admission):
-            abort = Job(lambda engine: engine.abort_request(request.engine_id), fatal=True)
+            abort = EngineJob(lambda engine: engine.abort_request(request.engine_id), fatal=True)
             self._thread.post(abort)
 
     def _note_who_began(self, news: Mapping[RequestId, object], queued: int) -> None:

@@ -29,12 +29,12 @@ from .._tasks import current_call
 from .._types import Delta, GenerationRequest, Prompt, RequestId, Response, WeightsVersion
 from .._validation import check_token_ids, check_type
 from .life import WorkerLife
-from .pacer import Pacer
 from .progress import Progress
 from .prompts import TokenizerThreads, check_chat, token_ids_of
 from .requests import Mailbox, News
 from .serving import DEFAULT_GRACE, run_rank
 from .state import EngineState, EventReader
+from .step_gate import StepGate
 from .updates import Updater
 
 # An engine's own endpoint of one of these names takes the place of the worker's.
@@ -52,10 +52,10 @@ _MAX_TOKEN_BYTES = 1024
 class _Connection:
     """What the worker keeps for one client between its calls."""
 
-    def __init__(self, state: EngineState, pacer: Pacer) -> None:
+    def __init__(self, state: EngineState, gate: StepGate) -> None:
         self.mailbox = Mailbox()
         self.stats = state.stats.reader()
-        self.events = EventReader(state, pacer)
+        self.events = EventReader(state, gate)
 
 
 class RpcWorker(WorkerLife):
@@ -134,7 +134,7 @@ class RpcWorker(WorkerLife):
         self._updater = Updater(loaded, self._thread, self._requests, self._state)
         self._tokenizer_threads = None
         if loaded.shared_tokenizer is not None:
-            self._tokenizer_threads = TokenizerThreads(loaded.shared_tokenizer, self._prompt_pacer)
+            self._tokenizer_threads = TokenizerThreads(loaded.shared_tokenizer, self._prompt_gate)
         taken = trpc.endpoints(self).keys() - REPLACEABLE_ENDPOINTS
         self._engine_endpoints = engine_endpoints(
             loaded.engine, self._thread, self._admit_engine_call, taken
@@ -213,7 +213,7 @@ class RpcWorker(WorkerLife):
         peer = None if call is None else call.peer
         connection = self._connections.get(peer)
         if connection is None:
-            connection = self._connections[peer] = _Connection(self._state, self._event_pacer)
+            connection = self._connections[peer] = _Connection(self._state, self._event_gate)
             if peer is not None:
                 peer.on_close(partial(self._forget_connection, peer))
         return connection
@@ -442,7 +442,7 @@ class RpcWorker(WorkerLife):
     ) -> AsyncIterator[list[dict[str, Any]]]:
         """Stream cache events, from a snapshot on. `timeout` has no effect."""
         self._check_ready()
-        events = EventReader(self._state, self._event_pacer)
+        events = EventReader(self._state, self._event_gate)
         while part := await events.next_part():
             yield part
 

@@ -11,7 +11,7 @@ import anyio
 import trpc
 
 from .._engine.ranks import TorchrunRanks
-from .life import Server, WorkerLife
+from .life import AnyServer, WorkerLife
 
 Worker = TypeVar("Worker", bound=WorkerLife)
 
@@ -21,9 +21,9 @@ _CLOSE_TIMEOUT = 0.4
 
 
 async def serve_until_sigterm(
-    *servers: Server,
+    *servers: AnyServer,
     grace: float,
-    on_ready: Callable[[Server], object] | None = None,
+    on_ready: Callable[[AnyServer], object] | None = None,
     on_drain: Callable[[], object] | None = None,
 ) -> None:
     """Return when all servers have closed. SIGTERM gives running calls `grace` seconds to finish.
@@ -60,7 +60,7 @@ async def serve_worker(
     front_ends: Sequence[Callable[[Worker], Any]] = (),
     grace: float = DEFAULT_GRACE,
     beside: Callable[[Worker], AbstractAsyncContextManager[object]] | None = None,
-    on_ready: Callable[[Server], object] | None = None,
+    on_ready: Callable[[AnyServer], object] | None = None,
     **serve_options: Any,
 ) -> None:
     """`beside(worker)` is entered after the load and left after the servers have closed.

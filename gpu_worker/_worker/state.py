@@ -6,7 +6,7 @@ from typing import Any
 from .._kv.mirror import CacheMirror
 from .._kv.windows import LargestWindow
 from .feed import Feed
-from .pacer import Pacer
+from .step_gate import StepGate
 
 Record = dict[str, Any]
 
@@ -52,9 +52,9 @@ class EngineState:
 class EventReader:
     """One reader of cache events. It numbers them itself, so that ids rise through snapshots."""
 
-    def __init__(self, state: EngineState, pacer: Pacer) -> None:
+    def __init__(self, state: EngineState, gate: StepGate) -> None:
         self._reader = state.events.reader()
-        self._pacer = pacer
+        self._gate = gate
         self._ids = itertools.count()
 
     async def poll(self, timeout: float | None) -> list[Record]:
@@ -74,7 +74,7 @@ class EventReader:
 
     async def _pace(self) -> None:
         if self._reader.is_catching_up:
-            async with self._pacer.turn():
+            async with self._gate.turn():
                 pass  # The piece of work is to send the next part.
 
     def _numbered(self, events: list[Record]) -> list[Record]:

@@ -28,7 +28,7 @@ from ._reply import Reply, until_hangup
 
 logger = logging.getLogger("gpu_worker")
 
-Handler = Callable[[Request, Reply], Awaitable[None]]
+RouteFunction = Callable[[Request, Reply], Awaitable[None]]
 
 
 def app(
@@ -68,8 +68,12 @@ class Api:
         self._metrics: Metrics | None = None
 
     def as_app(self) -> Starlette:
-        def route(method: str, path: str, handler: Handler, *, is_open: bool = False) -> Route:
-            return Route(path, _Endpoint(partial(self._answer, handler, is_open)), methods=[method])
+        def route(
+            method: str, path: str, handler: RouteFunction, *, is_open: bool = False
+        ) -> Route:
+            return Route(
+                path, _AsgiRoute(partial(self._answer, handler, is_open)), methods=[method]
+            )
 
         routes = [
             route("POST", "/v1/chat/completions", partial(self._post, ChatBody, self._complete)),
@@ -92,7 +96,7 @@ class Api:
         return self._metrics
 
     async def _answer(
-        self, handler: Handler, is_open: bool, request: Request, reply: Reply
+        self, handler: RouteFunction, is_open: bool, request: Request, reply: Reply
     ) -> None:
         try:
             if not is_open:
@@ -189,10 +193,10 @@ class Api:
         return metrics
 
 
-class _Endpoint:
+class _AsgiRoute:
     """Starlette hands the connection itself only to an endpoint that is not a function."""
 
-    def __init__(self, handler: Handler) -> None:
+    def __init__(self, handler: RouteFunction) -> None:
         self._handler = handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

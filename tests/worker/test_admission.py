@@ -47,7 +47,7 @@ async def test_a_subclass_that_has_its_own_tokenize_keeps_to_one_thread(tiny_lla
 async def test_each_of_a_burst_of_overlong_prompts_waits_for_a_step_and_is_read_only_in_part(
     tiny_llama, monkeypatch
 ):
-    monkeypatch.setattr("gpu_worker._worker.pacer._LONGEST_WAIT", 3600)
+    monkeypatch.setattr("gpu_worker._worker.step_gate._LONGEST_WAIT", 3600)
     reads = []
 
     async def send():

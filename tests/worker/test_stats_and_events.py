@@ -159,7 +159,7 @@ async def test_stats_that_nobody_read_are_not_kept():
 
 
 async def test_readers_that_join_a_large_cache_get_it_in_parts_with_a_step_between(monkeypatch):
-    monkeypatch.setattr("gpu_worker._worker.pacer._LONGEST_WAIT", 3600)
+    monkeypatch.setattr("gpu_worker._worker.step_gate._LONGEST_WAIT", 3600)
     truth, steps = Replay(), []
     records = [stored(None, *range(n, n + 100)) for n in range(1, 10_000, 100)]
     news = [{"type": "removed", "block_hashes": [100]}, stored(None, 10**6)]

@@ -16,7 +16,7 @@ from .._tasks import Wakeup
 _LONGEST_WAIT = 0.2
 
 
-class Pacer:
+class StepGate:
     def __init__(self, is_busy: Callable[[], object]) -> None:
         self._is_busy = is_busy
         self._lock = anyio.Lock()
