@@ -27,7 +27,7 @@ nav:
       - how-to/threads-and-notebooks.md
       - how-to/spawn.md
       - how-to/pools-and-groups.md
-      - how-to/batch.md
+      - how-to/batch-calls.md
       - how-to/typed-clients.md
       - how-to/middleware.md
       - how-to/find-a-slow-call.md
@@ -45,8 +45,8 @@ nav:
       - topics/security.md
       - topics/performance.md
       - topics/comparison.md
-      - topics/engines.md
-      - topics/engine.md
+      - topics/choosing-an-engine.md
+      - topics/torch-engine.md
       - topics/testing-trpc.md
   - Reference:
       - reference/api.md
@@ -54,4 +54,4 @@ nav:
       - reference/worker.md
       - reference/fleet.md
       - reference/http.md
-      - reference/batch.md
+      - reference/prompt-files.md

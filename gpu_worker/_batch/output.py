@@ -1,4 +1,4 @@
-"""The file behind `--output`: JSON Lines that are only ever appended. docs/reference/batch.md.
+"""The file behind `--output`: append-only JSON Lines. See docs/reference/prompt-files.md.
 
 The file is all that a job stores. Each line names its job, so no second file can fall out of step
 with it. A line goes to the kernel as soon as its answer is complete, and so a killed process leaves
