@@ -99,13 +99,6 @@ def bench(session: nox.Session) -> None:
     run_module(session, "benchmarks.rpc")
 
 
-@nox.session(name="bench-release")
-def bench_release(session: nox.Session) -> None:
-    """trpc beside its released version."""
-    install(session, "numpy")
-    run_module(session, "benchmarks.release")
-
-
 @nox.session(name="bench-processes")
 def bench_processes(session: nox.Session) -> None:
     """Pools, groups and batches beside Ray, Ray Serve and Monarch."""
@@ -135,7 +128,7 @@ def bench_fleet(session: nox.Session) -> None:
 
 @nox.session(name="bench-worker")
 def bench_worker(session: nox.Session) -> None:
-    """Weight updates beside safetensors, and the worker beside its release."""
+    """Weight updates beside safetensors."""
     install(session, "psutil", extras="worker")
     run_module(session, "benchmarks.worker")
 

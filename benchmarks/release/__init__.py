@@ -1,1 +1,0 @@
-"""The present driver beside the released one."""
