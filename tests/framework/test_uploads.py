@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 import trpc
+from trpc.testing import joined
 
+from .faults.watching import error_of
 from .journal import Journal
 from .marks import each_way_of_sending, on_unix_and_ipc
 from .probe import (
@@ -391,3 +393,44 @@ def test_an_upload_has_ended_when_a_blocking_clients_close_returns(loop):
         client.close()
         source.note("closed")
     assert source.entries[-2:] == ["ended", "closed"]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        trpc.RPCConnectionLost("down", may_have_run=False),
+        trpc.RPCCancelled("down", may_have_run=False),
+        trpc.RPCOverloaded("down"),
+    ],
+    ids=lambda error: type(error).__name__,
+)
+async def test_a_sources_error_invites_no_retry_of_a_call_that_has_run(backend, error):
+    async def from_another_server():
+        yield 1
+        raise error
+
+    async with client_of(Probe()) as client:
+        raised = await error_of(client.total(from_another_server()))
+    assert raised.cause is error
+    if hasattr(error, "may_have_run"):
+        assert (type(raised), raised.may_have_run) == (type(error), True)
+    else:
+        assert type(raised) is trpc.RPCStreamingError
+
+
+@pytest.mark.parametrize(("is_endless", "then"), [(True, "read"), (True, "sent"), (False, "sent")])
+async def test_a_stream_that_was_passed_on_does_not_look_empty(backend, is_endless, then):
+    async def refuse(numbers):
+        await (anext(numbers) if is_endless else collect(numbers))
+        raise trpc.RPCOverloaded("not now")
+
+    async def gateway(numbers):
+        try:
+            return await behind.refuse(numbers)
+        except trpc.RPCOverloaded:
+            await settle(behind)
+            return await (behind.total(numbers) if then == "sent" else collect(numbers))
+
+    async with joined(offering(refuse)) as behind, joined(offering(gateway)) as client:
+        error = await error_of(client.gateway(upload([1, 2, 3], then_hang=is_endless)))
+    assert "was passed on" in str(error)

@@ -1,13 +1,16 @@
+import threading
+from concurrent.futures import Future
+
 import anyio
 import pytest
 
+import gpu_worker
 import trpc
 from gpu_worker import RpcWorker
 
-from .clients import deltas_of, scripted, tokens_of
+from .clients import connected, deltas_of, scripted, tokens_of
 from .scripted_engine import ScriptedEngine
-
-ENGINE_THREAD = "gpu_worker engine"
+from .small_engines import ENGINE_THREAD, Bare, Geometry, Point
 
 
 async def test_an_engines_endpoint_runs_on_its_thread_and_sees_its_call(backend):
@@ -108,3 +111,123 @@ async def test_an_endpoint_that_takes_the_name_of_the_workers_fails_the_load():
     with pytest.raises(ValueError, match=r"rename Clashing\.shutdown"):
         async with RpcWorker(Clashing) as worker:
             await worker.setup_engine()
+
+
+class Doubler:
+    """It has no `has_work`, and its step settles futures."""
+
+    def __init__(self):
+        self.waiting = []
+
+    @trpc.endpoint
+    def double(self, number):
+        self.waiting.append((number, Future()))
+        return self.waiting[-1][1]
+
+    def step(self):
+        number, future = self.waiting.pop()
+        future.set_result(2 * number)
+
+
+async def test_with_no_has_work_an_engine_is_stepped_while_it_owes_a_future():
+    async with connected(Doubler) as (worker, _):
+        assert [await worker.double(n) for n in (1, 2)] == [2, 4]
+
+
+class Older(Bare):
+    """Written before the worker had options and endpoints of these names."""
+
+    def __init__(self, engine=None, fatal_timeout=None, allow_updates=None):
+        self.given = [engine, fatal_timeout, allow_updates]
+
+    @trpc.endpoint
+    def update_weights(self, path):
+        return [path, *self.given]
+
+
+async def test_an_engines_own_names_win_over_the_workers_newer_ones():
+    async with connected(Older, engine="v8", fatal_timeout="1h", allow_updates="yes") as (llm, _):
+        assert await llm.update_weights("file") == ["file", "v8", "1h", "yes"]
+
+
+class Uploads(ScriptedEngine):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.total, self.batches = 0, []
+
+    def add(self, number):
+        self.total += number
+        return self.total, threading.current_thread().name, trpc.current_call().method
+
+    @trpc.endpoint
+    async def running_totals(self, numbers):
+        try:
+            async for number in numbers:
+                yield await gpu_worker.on_engine(self.add, number)
+        finally:
+            self.batches.append("closed")
+
+    @trpc.endpoint
+    async def add_one(self, number):
+        return await gpu_worker.on_engine(self.add, number)
+
+    @trpc.endpoint
+    def sum_plainly(self, numbers):
+        return sum(numbers)
+
+    @trpc.endpoint
+    @trpc.batched(max_size=4, max_wait=3600)
+    def invert(self, numbers):
+        where = len(numbers), threading.current_thread().name
+        return [(1 / n, *where) if n else ZeroDivisionError("zero") for n in numbers]
+
+
+async def test_an_async_endpoint_whose_sender_pauses_holds_up_nobody(backend):
+    send, receive = anyio.create_memory_object_stream(1)
+    with send, receive:
+        async with connected(Uploads) as (llm, _), llm.running_totals(receive) as totals:
+            await send.send(2)
+            assert await anext(totals) == (2, ENGINE_THREAD, "running_totals")
+            assert await tokens_of(llm, "x", max_tokens=3) == [0, 1, 2]
+            assert await llm.add_one(1) == (3, ENGINE_THREAD, "add_one")
+            with pytest.raises(trpc.RPCRemoteError, match="unsupported operand"):
+                await llm.add_one("one")
+            await send.send(4)
+            assert (await anext(totals))[0] == 7
+    with pytest.raises(RuntimeError, match="only within an engine's"):
+        await gpu_worker.on_engine(print)
+
+
+async def test_a_plain_endpoint_that_is_given_a_stream_warns_once(caplog):
+    async def numbers():
+        yield 1
+
+    async with connected(Uploads) as (llm, _):
+        assert await llm.sum_plainly([1]) == 1
+        assert not caplog.text
+        assert [await llm.sum_plainly(numbers()) for _ in range(2)] == [1, 1]
+    assert caplog.text.count("Uploads.sum_plainly was given a stream") == 1
+    assert "on_engine" in caplog.text
+
+
+async def test_a_batch_runs_on_the_engines_thread_and_a_bad_item_fails_alone(backend):
+    results = {}
+
+    async def invert(number):
+        try:
+            results[number] = await llm.invert(number)
+        except trpc.RPCRemoteError as error:
+            results[number] = type(error.cause)
+
+    async with connected(Uploads) as (llm, _):
+        async with anyio.create_task_group() as tasks:
+            for number in (0, 1, 2, 4):
+                tasks.start_soon(invert, number)
+        stats = (await llm.fetch_stats())[-1]
+    assert results == {0: ZeroDivisionError} | {n: (1 / n, 4, ENGINE_THREAD) for n in (1, 2, 4)}
+    assert (stats["numActiveCalls"], stats["numCompletedCalls"]) == (0, 4)
+
+
+async def test_the_classes_that_an_engines_endpoints_name_need_no_registration():
+    async with gpu_worker.launch(Geometry) as worker:
+        assert await worker.moved(Point(1)) == Point(2)

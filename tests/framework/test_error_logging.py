@@ -1,4 +1,4 @@
-"""Users' code can fail while it is being cancelled. Nobody waits for it then, so that is logged."""
+"""An error that no caller waits for, such as one raised during cancellation, is logged."""
 
 import asyncio
 import itertools

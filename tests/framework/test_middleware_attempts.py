@@ -1,10 +1,9 @@
-"""A second attempt never makes part of a stream look whole, and no error invites a wrong one."""
+"""Middleware that calls `proceed` more than once: part of a stream never passes for all of it."""
 
 import anyio
 import pytest
 
 import trpc
-from trpc.testing import joined
 
 from .faults.watching import error_of, ready
 from .journal import Journal
@@ -25,29 +24,6 @@ def give_up_once_it_has_begun(journal):
         return await proceed()
 
     return retry
-
-
-@pytest.mark.parametrize(
-    "error",
-    [
-        trpc.RPCConnectionLost("down", may_have_run=False),
-        trpc.RPCCancelled("down", may_have_run=False),
-        trpc.RPCOverloaded("down"),
-    ],
-    ids=lambda error: type(error).__name__,
-)
-async def test_a_sources_error_invites_no_retry_of_a_call_that_has_run(backend, error):
-    async def from_another_server():
-        yield 1
-        raise error
-
-    async with client_of(Probe()) as client:
-        raised = await error_of(client.total(from_another_server()))
-    assert raised.cause is error
-    if hasattr(error, "may_have_run"):
-        assert (type(raised), raised.may_have_run) == (type(error), True)
-    else:
-        assert type(raised) is trpc.RPCStreamingError
 
 
 async def test_a_stream_that_is_retried_without_a_pause_lets_the_client_dial(backend, make_address):
@@ -132,24 +108,6 @@ async def test_two_threads_never_share_an_upload(backend):
     async with client_of(offering(total_later), server={"middleware": middleware}) as client:
         error = await error_of(client.total_later(upload([], then_hang=True)))
     assert "an earlier attempt" in str(error)
-
-
-@pytest.mark.parametrize(("is_endless", "then"), [(True, "read"), (True, "sent"), (False, "sent")])
-async def test_a_stream_that_was_passed_on_does_not_look_empty(backend, is_endless, then):
-    async def refuse(numbers):
-        await (anext(numbers) if is_endless else collect(numbers))
-        raise trpc.RPCOverloaded("not now")
-
-    async def gateway(numbers):
-        try:
-            return await behind.refuse(numbers)
-        except trpc.RPCOverloaded:
-            await settle(behind)
-            return await (behind.total(numbers) if then == "sent" else collect(numbers))
-
-    async with joined(offering(refuse)) as behind, joined(offering(gateway)) as client:
-        error = await error_of(client.gateway(upload([1, 2, 3], then_hang=is_endless)))
-    assert "was passed on" in str(error)
 
 
 @pytest.mark.parametrize("method", ["in_task", "in_thread"])
