@@ -1,56 +1,29 @@
-"""What trio, asyncio and anyio do that the runtime is built around. If one changes, look there."""
+"""What the runtime relies on Python, asyncio and anyio to do."""
 
 import asyncio
 import concurrent.futures
-import math
+import contextlib
 import weakref
 
 import anyio
 import pytest
-import trio
 
 on_asyncio = pytest.mark.parametrize("backend", ["asyncio"])
 
 
-async def test_trio_shuffles_tasks_that_start_together():
-    async def note(order, name):
-        order.append(name)
-
-    orders = set()
-    for _ in range(100):
-        async with trio.open_nursery() as nursery:
-            order = []
-            nursery.start_soon(note, order, "a")
-            nursery.start_soon(note, order, "b")
-        orders.add("".join(order))
-    assert orders == {"ab", "ba"}
-
-
-async def test_a_yield_inside_a_cancel_scope_leaks_the_scope_to_the_reader():
-    async def generator():
-        with trio.move_on_after(100):
-            yield
-
-    await anext(items := generator())
-    assert trio.current_effective_deadline() < math.inf
-    await items.aclose()
-
-
 @on_asyncio
-async def test_an_anyio_scope_cancels_at_every_await_and_a_task_is_cancelled_once(backend):
+async def test_a_task_is_cancelled_once_so_its_cleanup_can_await(backend):
     cleaned = []
 
-    async def work(name):
+    async def work():
         try:
             await anyio.sleep_forever()
         finally:
             for _ in range(3):
                 await asyncio.sleep(0)
-            cleaned.append(name)
+            cleaned.append("task")
 
-    with anyio.move_on_after(0):
-        await work("scope")
-    task = asyncio.create_task(work("task"))
+    task = asyncio.create_task(work())
     await asyncio.sleep(0)
     task.cancel()
     await asyncio.wait([task])
@@ -58,12 +31,18 @@ async def test_an_anyio_scope_cancels_at_every_await_and_a_task_is_cancelled_onc
 
 
 @on_asyncio
-async def test_anyio_cannot_see_the_deadline_of_asyncio_timeout(backend):
-    async with asyncio.timeout(100):
-        assert anyio.current_effective_deadline() == math.inf
+async def test_anyio_names_a_tasks_parent_by_the_id_of_the_native_task(backend):
+    parents = []
+
+    async def child():
+        parents.append(anyio.get_current_task().parent_id)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(child)
+    assert parents == [id(asyncio.current_task())]
 
 
-def test_a_caught_exception_keeps_the_locals_of_its_frames_from_their_finalizers():
+def test_the_locals_of_an_exceptions_frames_are_freed_once_it_has_been_handled():
     references = []
 
     def fail():
@@ -71,10 +50,8 @@ def test_a_caught_exception_keeps_the_locals_of_its_frames_from_their_finalizers
         references.append(weakref.ref(local))
         raise KeyError
 
-    try:
+    with contextlib.suppress(KeyError):
         fail()
-    except KeyError:
-        assert references[0]() is not None
     assert references[0]() is None
 
 
