@@ -58,7 +58,7 @@ class Environment:
         return errors if status else output
 
     def install(self, name, url):
-        constraints = f"--constraint={ROOT / 'constraints.txt'}"
+        constraints = f"--constraint={ROOT / 'constraints-torch.txt'}"
         self.run("pip", "install", "--no-compile", constraints, f"{name} @ {url}")
 
 
