@@ -1,8 +1,8 @@
 """CBOR itself (RFC 8949): the heads that the writer puts out, and cbor2's decoder, fenced in.
 
-cbor2's encoder gets nothing but scalars and flat dicts of them. For every list and tag it runs an
-`isinstance` check in Python and discards whatever that raises, which loses a Ctrl-C that lands
-there. It would also send a subclass as its base, and it crashes on a deep value.
+cbor2's encoder gets nothing but scalars and flat dicts of them. For every list and tag, version 6.3
+runs an `isinstance` check in Python and discards whatever that raises, which loses a Ctrl-C that
+lands there. The encoder would also send a subclass as its base, and it crashes on a deep value.
 """
 
 import os

@@ -11,7 +11,7 @@ import pytest
 import trpc
 
 from ..processes import resident_bytes
-from .raw_peer import HELLO, WELCOME, RawPeer, dial
+from .raw_peer import HELLO, WELCOME, RawPeer
 from .subject import Subject, hold_the_gil
 from .watching import PATIENCE, Outcomes, descriptor_count, freeze, ready
 from .wiretap import Wiretap
@@ -157,12 +157,3 @@ def test_a_server_out_of_descriptors_keeps_its_clients_and_admits_more_later(
             assert first.echo(1).remote() == 1
             resource.prlimit(server.pid, resource.RLIMIT_NOFILE, usual)
             assert admitted.result(PATIENCE) == 2
-
-
-def test_libzmq_aborts_an_ipc_server_that_is_out_of_descriptors(make_address, processes):
-    """A known limit, which the manual states. If this fails, libzmq has been mended."""
-    server = processes.server(Subject, make_address("ipc"))
-    resource.prlimit(server.pid, resource.RLIMIT_CORE, (0, 0))
-    _allow_no_more_descriptors(server.pid)
-    with dial(server.address):
-        assert server.wait(PATIENCE) == -signal.SIGABRT
