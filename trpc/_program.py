@@ -61,11 +61,13 @@ async def serve_until_stopped(
     on_ready: Callable[[Server], Coroutine[Any, Any, None]],
     *,
     one_thread: bool = False,
+    on_closed: Callable[[Server], None] = lambda server: None,
 ) -> BaseException | None:
     """Serve until SIGTERM or a shutdown. Returns the error that the server failed with, if any.
 
-    `on_ready` runs beside the server, and is cancelled when that has closed. With no `grace`,
-    signals are left alone, for a process that is not ours.
+    `on_ready` runs beside the server, and is cancelled when that has closed. `on_closed` is
+    called after that, and before the service's teardown. With no `grace`, signals are left alone,
+    for a process that is not ours.
     """
     forks = None if grace is None else _SignalsOfForks()
     async with AsyncExitStack() as stack:
@@ -83,6 +85,7 @@ async def serve_until_stopped(
                     tasks.start_soon(on_ready, server)
                     await server.wait_closed()
                     tasks.cancel_scope.cancel()
+        on_closed(server)
     return server._error
 
 

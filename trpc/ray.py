@@ -2,7 +2,7 @@
 
 Each life of a member is one actor, so Ray places every member and every replacement. The actor runs
 a trpc server on a thread. Ray carries only what a child's control socket would: the plan, the
-report of the start, log records and the order to stop. Calls go straight to the server, with a key.
+reports, and the order to stop. Calls go straight to the server, with a key.
 """
 
 import logging
@@ -34,6 +34,7 @@ from ._program import serve_until_stopped
 from ._runtime import Condition, Task, current_runtime, run_in_thread, run_loop, start_thread
 from ._server import Server
 from ._spawn import logs, names, reports
+from ._spawn.reports import Reports
 from ._transport import Address, Key
 
 __all__ = ["Cluster"]
@@ -90,14 +91,19 @@ class _Actor:
     def locate(self) -> tuple[str, int, int]:
         return self._host, environment.free_port(self._host), os.getpid()
 
-    def set_environment(self, env: Mapping[str, str], log_levels: dict[str, int] | None) -> None:
+    def set_environment(
+        self, env: Mapping[str, str], is_rank: bool, log_levels: dict[str, int] | None
+    ) -> None:
         """Apart from `start`, since Ray imports that one's modules before it calls it."""
+        if is_rank:  # Ray itself may have been started under torchrun
+            for name in list(filter(environment.is_torchruns, os.environ)):
+                del os.environ[name]
         os.environ.update(env)
         if log_levels is not None:
             logs.forward(log_levels, lambda fields: self._reports.put(["log", fields]))
 
-    def start(self, factory: Any, args: Any, kwargs: Any, how: dict[str, Any]) -> None:
-        start_thread("server", partial(self._serve, factory, args, kwargs, **how))
+    def start(self, service: tuple[Any, Any, Any], how: dict[str, Any]) -> None:
+        start_thread("server", partial(self._serve, *service, **how))
 
     def next_reports(self) -> list[list[Any]]:
         return [self._reports.get() for _ in range(max(self._reports.qsize(), 1))]
@@ -112,16 +118,22 @@ class _Actor:
             self._server = server
             self._reports.put(reports.ready(server, one_thread))
 
+        def report_closed(server: Server) -> None:
+            self._reports.put(reports.closed(server))
+
         try:
             factory = names.resolve(factory) if isinstance(factory, str) else factory
             options["middleware"] = list(map(names.resolve_middleware, options["middleware"]))
             address = str(Address("tcp", self._host))
             arguments = partial(factory, *args, **kwargs), address, options, None, report_ready
-            run_loop(backend, partial(serve_until_stopped, *arguments, one_thread=one_thread))
+            serving = partial(
+                serve_until_stopped, *arguments, one_thread=one_thread, on_closed=report_closed
+            )
+            run_loop(backend, serving)
         except BaseException as error:
             self._reports.put(reports.failed(error))
         else:
-            self._reports.put(["ended"])
+            self._reports.put(reports.ended())
 
 
 class _RayLauncher(Launcher):
@@ -132,11 +144,15 @@ class _RayLauncher(Launcher):
         plan = recipe.plan
         key = plan.server_options.get("key") or secrets.token_bytes(32)
         self._plan = replace(
-            plan,
+            plan.without_arguments(),
             server_options=plan.server_options | {"key": key},
             client=plan.client if plan.client.key else replace(plan.client, key=Key(key)),
         )
-        self._recipe = recipe
+        # Copied now, so that a replacement starts as the first members did.
+        self._service: Any = ray.put((plan.factory, plan.args, plan.kwargs))
+        self._log_levels = logs.levels() if plan.forward_logs else None
+        self._own_env = recipe.fix_env()
+        self._are_ranks = recipe.are_ranks
         self._options = options
         self._placement_timeout = placement_timeout
         # One thread waits for reports, and one is free for the rest.
@@ -159,31 +175,35 @@ class _RayLauncher(Launcher):
                     actor = self._actor_class.remote()
                     host, port, pid = await self._wait_placed(actor, name, deadline)
                 env = await self._rank_variables(index, size, host, port)
-                env |= self._recipe.env_of(index)
-                levels = logs.levels() if plan.forward_logs else None
-                await _result(actor.set_environment.remote(env, levels))
+                env |= self._own_env(index)
+                await _result(actor.set_environment.remote(env, self._are_ranks, self._log_levels))
                 how: dict[str, Any] = {"backend": plan.backend, "options": plan.server_options}
                 how["one_thread"] = plan.one_thread
-                await _result(actor.start.remote(plan.factory, plan.args, plan.kwargs, how))
+                await _result(actor.start.remote(self._service, how))
             except RayError as error:
                 message = f"{name} failed to start: {error}"
                 raise RPCConnectionLost(message, error, may_have_run=False) from None
-            life = _Life(actor, name)
+            life = _Life(actor, name, Reports(name, plan, runtime))
             async with runtime.open_nursery() as nursery:
                 nursery.start(life.read_reports, f"reports of {name}")
-                address, plain_methods = await life.wait_ready()
+                address, plain_methods = await life.reports.wait_ready()
                 channel = Channel(nursery, Address.parse(address), plan.client, life.ask_if_dead)
                 nursery.start(partial(life.tell_of_end, channel), f"watcher of {name}")
                 try:
                     await channel.wait_ready(runtime)
-                    yield Child(channel, pid, actor.drain.remote, plain_methods)
+                    child = Child(channel, pid, actor.drain.remote, plain_methods)
+                    yield child
                 finally:
                     channel.close()
                 await channel.wait_closed()
                 actor.drain.remote(0)
-                await life.wait_ended(plan.longest_exit)
+                await life.reports.wait_stop()
+                child.stop_error = life.reports.stop_error
         finally:
             await runtime.shielded(partial(_remove, actor, name))
+
+    def close(self) -> None:
+        self._service = None  # Ray frees the arguments with the last reference to them
 
     async def _wait_placed(self, actor: Any, name: str, deadline: float) -> Any:
         with anyio.CancelScope(deadline=deadline):
@@ -195,7 +215,7 @@ class _RayLauncher(Launcher):
 
     async def _rank_variables(self, index: int, size: int, host: str, port: int) -> dict[str, str]:
         """They depend on where every rank has been placed."""
-        if not self._recipe.are_ranks:
+        if not self._are_ranks:
             return {}
         self._places[index] = host, port
         self._placed.notify()
@@ -206,52 +226,33 @@ class _RayLauncher(Launcher):
 
 
 class _Life:
-    """What an actor has reported."""
+    """Follows one actor from its start to its end."""
 
-    def __init__(self, actor: Any, name: str) -> None:
+    def __init__(self, actor: Any, name: str, reports: Reports) -> None:
         self._actor = actor
         self._name = name
-        self._runtime = current_runtime()
-        self._changed = Condition()
-        self._first_report: list[Any] | None = None
-        self._end: str | None = None
+        self.reports = reports
 
     async def read_reports(self, task: Task) -> None:
-        while self._end is None:
-            try:
+        try:
+            while not self.reports.is_torn_down:
                 for report in await _result(self._actor.next_reports.remote()):
-                    self._on_report(report)
-            except RayActorError as error:
-                self._end = f"{self._name} died on Ray: {' '.join(str(error).split())}"
-            self._changed.notify()
-
-    def _on_report(self, report: list[Any]) -> None:
-        if report[0] == "log":
-            logs.deliver(report[1], self._name)
-        elif self._first_report is None:
-            self._first_report = report
+                    self.reports.add(report)
+                    if report[0] == "failed" and self.reports.is_torn_down:
+                        logger.error("%s failed in its teardown:\n%s", self._name, report[3])
+        except RayActorError as error:
+            self.reports.note_end(f"died on Ray: {' '.join(str(error).split())}", is_clean=False)
         else:
-            self._end = f"{self._name} has stopped"
-            if report[0] == "failed":
-                logger.error("%s, with an error:\n%s", self._end, report[3])
-
-    async def wait_ready(self) -> tuple[str, list[str]]:
-        await self._changed.wait_for(lambda: self._first_report or self._end, self._runtime)
-        if self._first_report is None:
-            raise reports.died_while_starting(str(self._end))
-        return reports.read_start(self._first_report, self._name)
-
-    async def wait_ended(self, timeout: float | None) -> None:
-        await self._changed.wait_for(lambda: self._end, self._runtime, timeout)
+            self.reports.note_end("has stopped", is_clean=True)
 
     async def ask_if_dead(self) -> str | None:
-        return self._end
+        return self.reports.end and f"{self._name} {self.reports.end}"
 
     async def tell_of_end(self, channel: Channel, task: Task) -> None:
-        await self.wait_ended(None)
+        await self.reports.wait_end()
         # A node that has vanished closes no connection, and Ray may know of it before we do.
-        await channel.changed.wait_for(lambda: channel.end is None, self._runtime, _LAST_REPLIES)
-        channel.give_up(str(self._end))
+        await channel.changed.wait_for(lambda: channel.end is None, channel.runtime, _LAST_REPLIES)
+        channel.give_up(f"{self._name} {self.reports.end}")
 
 
 async def _remove(actor: Any, name: str) -> None:

@@ -123,6 +123,12 @@ def _cancel_if_cancelled(runtime: Runtime, delegate: Delegate, future: Future[An
         runtime.run(delegate.cancel)
 
 
+def _stop_if_running(reference: "weakref.ref[Portal[Client]]") -> None:
+    """The reference is weak, since a portal's block may refer to the caller that is to be freed."""
+    if (portal := reference()) is not None:  # its thread keeps it alive for as long as it runs
+        portal.stop_nowait()
+
+
 class BlockingCallBuilder(CallBuilder):
     _caller: BlockingCaller
 
@@ -189,7 +195,7 @@ class RPCClient(Proxy):
             channel = portal.enter()._caller.channel
             self._caller = BlockingCaller(channel, self._finishers)
             # Calls, streams and futures refer to the caller, so this waits for the last of them.
-            weakref.finalize(self._caller, portal.stop_nowait).atexit = False
+            weakref.finalize(self._caller, _stop_if_running, weakref.ref(portal)).atexit = False
             # A server that is up now is then known to have been, even if it stops before we call.
             channel.changed.block_until(lambda: channel.has_dialled, _LONGEST_FIRST_DIAL)
             return self

@@ -14,6 +14,8 @@ class ClientBlock(ABC, Generic[AsyncClient]):
     """`async with` gives an async client, and `with` an RPCClient."""
 
     _client: RPCClient
+    #: What went wrong as the block stopped. It is raised only if the block was left cleanly.
+    _stop_error: Exception | None = None
 
     def __init__(self, name: str) -> None:
         self._block = Block[Client](f"client of {name}", self._run)
@@ -21,8 +23,10 @@ class ClientBlock(ABC, Generic[AsyncClient]):
     async def __aenter__(self) -> AsyncClient:
         return cast(AsyncClient, await self._block.__aenter__())
 
-    async def __aexit__(self, *exc_info: Any) -> bool | None:
-        await self._block.__aexit__(*exc_info)
+    async def __aexit__(self, exc_type: type[BaseException] | None, *exc_info: Any) -> bool | None:
+        await self._block.__aexit__(exc_type, *exc_info)
+        if exc_type is None:
+            self._raise_stop_error()
         return None
 
     def __enter__(self) -> RPCClient:
@@ -31,6 +35,15 @@ class ClientBlock(ABC, Generic[AsyncClient]):
 
     def __exit__(self, exc_type: type[BaseException] | None, *exc_info: object) -> None:
         self._client._close(hurry=exc_type is not None)
+        if exc_type is None:
+            self._raise_stop_error()
+
+    def _raise_stop_error(self) -> None:
+        if self._stop_error is not None:
+            try:
+                raise self._stop_error
+            finally:
+                self._stop_error = None
 
     @abstractmethod
     async def _run(self, nursery: Nursery, block: Block[Client]) -> None: ...

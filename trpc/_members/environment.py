@@ -5,6 +5,17 @@ import socket
 import subprocess
 from collections.abc import Mapping
 
+# What torchrun sets for its own workers, besides the variables that `rank_variables` replaces.
+_TORCHRUNS = {"GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE"}
+
+
+def is_torchruns(name: str) -> bool:
+    """Whether a variable describes torchrun's job, which a group's ranks are no part of.
+
+    With TORCHELASTIC_USE_AGENT_STORE, for one, they would wait for a store that nobody hosts.
+    """
+    return name.startswith("TORCHELASTIC_") or name in _TORCHRUNS
+
 
 def visible_gpus(env: Mapping[str, str]) -> list[str]:
     """As CUDA_VISIBLE_DEVICES would name them. torch is not asked: the parent may not have it."""
@@ -22,17 +33,20 @@ def visible_gpus(env: Mapping[str, str]) -> list[str]:
     return [str(number) for number in range(count)]
 
 
-def share_of_cores(size: int) -> dict[str, str]:
-    """torch, MKL and OpenBLAS all go by this variable, and would each take every core."""
+def count_cores() -> int:
     has_affinity = hasattr(os, "sched_getaffinity")
-    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    return _unless_set({"OMP_NUM_THREADS": str(max(cores // size, 1))})
+    return len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+
+
+def share_of_cores(cores: int, size: int) -> dict[str, str]:
+    """torch, MKL and OpenBLAS all go by this variable, and would each take every core."""
+    return {"OMP_NUM_THREADS": str(max(cores // size, 1))}
 
 
 def loopback_only() -> dict[str, str]:
     """Left alone, Gloo and NCCL listen on the interface that faces other hosts."""
     loopback = socket.if_indextoname(1)
-    return _unless_set({"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback})
+    return {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
 
 
 def free_port(host: str) -> int:
@@ -56,7 +70,3 @@ def rank_variables(
         "MASTER_PORT": str(master_port),
         "INIT_METHOD": init_method,
     }
-
-
-def _unless_set(defaults: dict[str, str]) -> dict[str, str]:
-    return {name: value for name, value in defaults.items() if name not in os.environ}

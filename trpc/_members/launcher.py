@@ -5,19 +5,21 @@ import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import Any
 
 from .._client import Channel, client_block
+from .._errors import RPCError
 from .._options import ClientSettings
-from .._spawn import Plan, Spawned
+from .._spawn import Heritage, Plan, Spawned
 from .._transport import Address
 from . import environment
 
 Env = Mapping[str, str] | Callable[[int], Mapping[str, str]] | None
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Child:
     """One life of a member. Its channel `is_gone` once it has ended."""
 
@@ -26,6 +28,8 @@ class Child:
     #: Has its server stop, with so many seconds for running calls. None if it is not ours.
     drain: Callable[[float], object] | None = None
     plain_methods: Collection[str] = ()
+    #: Set once its block has been left cleanly, if its teardown raised or had to be killed.
+    stop_error: RPCError | None = None
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,13 @@ class Recipe:
     gpus_each: float | None
     are_ranks: bool
 
-    def env_of(self, index: int) -> Mapping[str, str]:
-        return (self.env(index) if callable(self.env) else self.env) or {}
+    def fix_env(self) -> Callable[[int], Mapping[str, str]]:
+        """`env` as a function of a member's index, whose answers no longer change."""
+        env = self.env
+        if callable(env):
+            return cache(lambda index: dict(env(index) or {}))
+        shared = dict(env or {})
+        return lambda index: shared
 
 
 class Launcher(ABC):
@@ -70,13 +79,15 @@ class LocalLauncher(Launcher):
             raise ValueError(f"members cannot share {address}; use tcp://HOST:0, or no address")
         if recipe.gpus_each is not None and not isinstance(recipe.gpus_each, int):
             raise ValueError(f"gpus_each must be a whole number, not {recipe.gpus_each!r}")
-        self._recipe = recipe
+        self._recipe = replace(recipe, plan=recipe.plan.without_arguments())
         self._instructions = recipe.plan.instructions()
+        self._own_env = recipe.fix_env()
+        self._cores = environment.count_cores()
         shared_env = recipe.env if isinstance(recipe.env, Mapping) else {}
         self._gpus = environment.visible_gpus(shared_env) if recipe.gpus_each else []
         self._rendezvous: tuple[str, int] | None = None
         # Two copies of a model may not fit on one GPU.
-        self.can_overlap = not (recipe.gpus_each or "CUDA_VISIBLE_DEVICES" in recipe.env_of(0))
+        self.can_overlap = not (recipe.gpus_each or "CUDA_VISIBLE_DEVICES" in self._own_env(0))
 
     def check_room(self, size: int) -> None:
         if (needed := size * (self._recipe.gpus_each or 0)) > len(self._gpus):
@@ -87,26 +98,36 @@ class LocalLauncher(Launcher):
 
     @asynccontextmanager
     async def start(self, name: str, index: int, size: int) -> AsyncIterator[Child]:
-        env = self._env_of(index, size)
-        spawned = Spawned[Any](self._recipe.plan, self._instructions, name, env)
-        async with spawned:
-            yield Child(spawned._channel, spawned.pid, spawned._drain, spawned._plain_methods)
+        heritage = replace(self._heritage, env=self._env_of(index, size))
+        spawned = Spawned[Any](self._recipe.plan, self._instructions, name, lambda: heritage)
+        async with spawned._block:
+            child = Child(spawned._channel, spawned.pid, spawned._drain, spawned._plain_methods)
+            yield child
+        child.stop_error = spawned._reports.stop_error
 
     def close(self) -> None:
+        self._instructions = {}  # with the arguments, which may be large
         if self._rendezvous is not None:
             shutil.rmtree(self._rendezvous[0], ignore_errors=True)
 
+    @cached_property
+    def _heritage(self) -> Heritage:
+        """This process as it was when the first member started, for all later ones too."""
+        return Heritage()
+
     def _env_of(self, index: int, size: int) -> dict[str, str]:
-        recipe, env = self._recipe, environment.share_of_cores(size)
+        recipe = self._recipe
+        env = environment.share_of_cores(self._cores, size) | dict(self._heritage.env)
         if recipe.are_ranks:
+            env = {name: value for name, value in env.items() if not environment.is_torchruns(name)}
+            env = environment.loopback_only() | env
             if self._rendezvous is None:
                 folder = tempfile.mkdtemp(prefix="trpc-group-")  # only its owner can open it
                 self._rendezvous = folder, environment.free_port("127.0.0.1")
             folder, port = self._rendezvous
             hosts = ["127.0.0.1"] * size
             env |= environment.rank_variables(index, hosts, port, f"file://{folder}/store")
-            env |= environment.loopback_only()
-        env |= recipe.env_of(index)
+        env |= self._own_env(index)
         if recipe.gpus_each is not None:
             count = int(recipe.gpus_each)
             env["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpus[index * count : (index + 1) * count])

@@ -25,7 +25,7 @@ def main(control_fd: int, lifeline: int) -> None:
     for fd in (control_fd, lifeline):
         os.set_inheritable(fd, False)
     forks.guard(control_fd)
-    # A child may be killed at any moment, and its last words say why.
+    # A child may be killed at any moment, and must have written its last lines by then.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
     if sys.stderr is not None:
@@ -68,14 +68,16 @@ class _Child:
                 plan["grace"],
                 partial(self._report_and_obey, plan["one_thread"]),
                 one_thread=plan["one_thread"],
+                on_closed=lambda server: self._report(reports.closed(server)),
             )
-            return 0 if run_loop(plan["backend"], serving) is None else 1
+            servers_error = run_loop(plan["backend"], serving)
         except BaseException as error:
-            if self._is_ready:
+            if self._is_ready:  # the parent's block may raise it much later, or never
                 traceback.print_exception(error)
-            else:
-                self._report(reports.failed(error))
+            self._report(reports.failed(error))
             return 1
+        self._report(reports.ended())
+        return 0 if servers_error is None else 1
 
     def _report(self, report: list[Any]) -> None:
         message = control.frame(report)

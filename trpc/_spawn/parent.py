@@ -1,30 +1,28 @@
 """Starting a child, and seeing it to its end."""
 
-import logging
-from collections.abc import Callable, Iterable, Mapping
+import os
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, Unpack, overload
 
 from .._blocking.client_block import ClientBlock
 from .._client import Caller, Channel, Client
 from .._limits import check_seconds
-from .._runtime import Backend, Block, Condition, Nursery, Runtime, Task
+from .._runtime import Block, Nursery, Task
 from .._transport import Address
 from .._transport.address import unique_unix_address
 from .._transport.binding import remove_if_stale
-from . import control, logs, reports
-from .plan import Plan, make_plan
+from . import control
+from .heritage import Heritage
+from .plan import ChildOptions, Plan, make_plan
 from .probe import Probe
 from .process import ChildProcess
-
-logger = logging.getLogger("trpc")
+from .reports import SHORTEST_GRACE, Reports
 
 AsyncClient = TypeVar("AsyncClient")
 Service = TypeVar("Service")
 
-# How long a child may take to stop when its owner is in a hurry, as after Ctrl-C.
-_HURRIED_EXIT = 0.5
 # A dying process closes its sockets a moment before its status can be read.
 _STATUS_LAG = 0.5
 
@@ -35,19 +33,20 @@ class Spawned(ClientBlock[AsyncClient]):
     _channel: Channel
 
     def __init__(
-        self, plan: Plan, instructions: dict[str, Any], name: str, env: Mapping[str, str]
+        self,
+        plan: Plan,
+        instructions: dict[str, Any],
+        name: str,
+        make_heritage: Callable[[], Heritage],
     ) -> None:
         super().__init__(name)
-        self._plan = plan
+        self._plan = plan.without_arguments()
         self._instructions = instructions
         self._address = plan.address or Address.parse(unique_unix_address())
         self._name = name
-        self._env = env
+        self._make_heritage = make_heritage
         self._process: ChildProcess | None = None
         self._plain_methods: list[str] = []
-        self._start_report: list[Any] | None = None
-        self._has_read_all = False
-        self._reported = Condition()
 
     @property
     def pid(self) -> int:
@@ -64,7 +63,7 @@ class Spawned(ClientBlock[AsyncClient]):
     async def stop(self, grace: float = 30.0) -> int:
         """Refuse new calls, give running ones `grace` seconds, and then `wait`.
 
-        A child that does not exit by itself after that is killed.
+        The teardown then has the `grace` that `spawn` was given, after which the child is killed.
         """
         check_seconds("grace", grace)
         process = self._entered()
@@ -77,13 +76,16 @@ class Spawned(ClientBlock[AsyncClient]):
         return self._process
 
     async def _run(self, nursery: Nursery, block: Block[Client]) -> None:
-        runtime = nursery.runtime
-        process = self._process = ChildProcess(nursery, self._env)
+        runtime, heritage = nursery.runtime, self._make_heritage()
+        reports = self._reports = Reports(self._name, self._plan, runtime)
+        process = self._process = ChildProcess(nursery, heritage)
         try:
             nursery.start(partial(self._read_reports, process), f"reports of {self._name}")
-            address = Address.parse(await self._wait_for_start(runtime, process))
+            await self._send_instructions(process, heritage)
+            address, self._plain_methods = await reports.wait_ready()
             ask_if_dead = partial(self._ask_if_dead, process)
-            channel = self._channel = Channel(nursery, address, self._plan.client, ask_if_dead)
+            channel = Channel(nursery, Address.parse(address), self._plan.client, ask_if_dead)
+            self._channel = channel
             nursery.start(partial(self._tell_of_death, process), f"wait for {self._name}")
             await channel.changed.wait_for(lambda: channel.state != "connecting", runtime)
             if channel.make_error is not None and not channel.statistics().connections_made:
@@ -91,44 +93,34 @@ class Spawned(ClientBlock[AsyncClient]):
             block.started(Client(Caller(channel)), channel.close, channel.on_crash)
             await channel.changed.wait_for(lambda: channel.state == "closed", runtime)
             await self._stop_with_block(block, process)
+            self._stop_error = self._stop_error or reports.stop_error
         finally:
             try:
                 process.kill()
-                await runtime.shielded(partial(self._wait_for_last_reports, runtime))
+                await runtime.shielded(reports.wait_end)
             finally:
                 await process.aclose()
                 if self._address.has_file:
                     with suppress(OSError):  # it is not the child's, and stays
                         remove_if_stale(self._address.place)
 
-    async def _wait_for_start(self, runtime: Runtime, process: ChildProcess) -> str:
-        log_levels = logs.levels() if self._plan.forward_logs else None
+    async def _send_instructions(self, process: ChildProcess, heritage: Heritage) -> None:
+        log_levels = heritage.log_levels if self._plan.forward_logs else None
         own = {"address": str(self._address), "log_levels": log_levels}
+        message = control.frame(self._instructions | own)
+        del self._instructions  # the arguments may be large, and are needed only once
         with suppress(ConnectionError):  # it has died, which its reports show too
-            await control.send(runtime, process.control, control.frame(self._instructions | own))
-        await self._reported.wait_for(lambda: self._start_report or self._has_read_all, runtime)
-        if self._start_report is None:
-            await process.wait()
-            raise reports.died_while_starting(f"{self._name} {process.describe_end()}")
-        address, self._plain_methods = reports.read_start(self._start_report, self._name)
-        return address
+            await control.send(process.runtime, process.control, message)
 
     async def _read_reports(self, process: ChildProcess, task: Task) -> None:
         try:
-            with suppress(ConnectionError):  # the child has ended
+            with suppress(ConnectionError):  # the child has closed its socket, as it exits
                 while True:
-                    report = await control.receive(process.runtime, process.control)
-                    if report[0] == "log":
-                        logs.deliver(report[1], self._name)
-                    else:
-                        self._start_report = report
-                        self._reported.notify()
+                    self._reports.add(await control.receive(process.runtime, process.control))
+            await process.wait()
         finally:
-            self._has_read_all = True
-            self._reported.notify()
-
-    async def _wait_for_last_reports(self, runtime: Runtime) -> None:
-        await self._reported.wait_for(lambda: self._has_read_all, runtime)
+            how = "was killed" if process.status is None else process.describe_end()
+            self._reports.note_end(how, is_clean=process.status == 0)
 
     async def _ask_if_dead(self, process: ChildProcess) -> str | None:
         has_ended = await process.wait(_STATUS_LAG)
@@ -155,103 +147,57 @@ class Spawned(ClientBlock[AsyncClient]):
             await channel.changed.wait_for(Probe(channel).has_ended, runtime, grace)
         grace = max(end_of_grace - runtime.now(), 0)
         self._drain(grace)
-        if not await process.wait(grace + self._plan.longest_exit):
-            self._warn_of_kill()
-            process.kill()
+        await self._reports.wait_stop(grace)
+        process.kill()
 
     def _drain(self, grace: float) -> None:
         with suppress(OSError):  # it has gone, or has a socket full of such orders
             self._entered().control.send(control.frame(grace))
 
     async def _stop_with_block(self, block: Block[Client], process: ChildProcess) -> None:
-        """Let the client close and the child exit. Each gets less time in a hurried block."""
-        await block.wait_unless_hurried(self._channel.wait_closed, None, _HURRIED_EXIT / 2)
+        """Let the client close and the child exit. Each gets little time in a hurried block."""
+        await block.wait_unless_hurried(self._channel.wait_closed, None, SHORTEST_GRACE / 2)
         process.ask_to_stop()
-        await block.wait_unless_hurried(process.wait, self._plan.longest_exit, _HURRIED_EXIT)
-        if process.status is None and not block.is_hurried:
-            self._warn_of_kill()
+        await block.wait_unless_hurried(self._reports.wait_stop, None, SHORTEST_GRACE)
 
-    def _warn_of_kill(self) -> None:
-        seconds = self._plan.longest_exit
-        logger.warning("%s did not exit within %g s; killing it", self._name, seconds)
+
+class SpawnOptions(ChildOptions, total=False):
+    env: Mapping[str, str] | None
+    name: str | None
 
 
 @overload
 def spawn(
-    factory: Callable[..., Any] | str,
-    *,
-    args: Iterable[Any] = ...,
-    kwargs: Mapping[str, Any] | None = ...,
-    env: Mapping[str, str] | None = ...,
-    address: str | None = ...,
-    name: str | None = ...,
-    backend: Backend = ...,
-    grace: float = ...,
-    one_thread: bool = ...,
-    forward_logs: bool = ...,
-    service: None = None,
-    child_options: Mapping[str, Any] | None = ...,
-    **options: Any,
+    factory: Callable[..., Any] | str, *, service: None = None, **options: Unpack[SpawnOptions]
 ) -> Spawned[Client]: ...
 @overload
 def spawn(
-    factory: Callable[..., Any] | str,
-    *,
-    args: Iterable[Any] = ...,
-    kwargs: Mapping[str, Any] | None = ...,
-    env: Mapping[str, str] | None = ...,
-    address: str | None = ...,
-    name: str | None = ...,
-    backend: Backend = ...,
-    grace: float = ...,
-    one_thread: bool = ...,
-    forward_logs: bool = ...,
-    service: type[Service],
-    child_options: Mapping[str, Any] | None = ...,
-    **options: Any,
+    factory: Callable[..., Any] | str, *, service: type[Service], **options: Unpack[SpawnOptions]
 ) -> Spawned[type[Service]]: ...
 def spawn(
     factory: Callable[..., Any] | str,
     *,
-    args: Iterable[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    env: Mapping[str, str] | None = None,
-    address: str | None = None,
-    name: str | None = None,
-    backend: Backend = "asyncio",
-    grace: float = 30.0,
-    one_thread: bool = False,
-    forward_logs: bool = False,
     service: type | None = None,
-    child_options: Mapping[str, Any] | None = None,
-    **options: Any,
+    **options: Unpack[SpawnOptions],
 ) -> Spawned[Any]:
     """Serve what `factory(*args, **kwargs)` returns, in a child process that the block owns.
 
     If that is an async context manager, the child enters it and serves what it gives. `env` adds
-    to the environment, `name` is what errors call the child, and `grace` is how long it drains
-    on SIGTERM. `service` is as in `connect`, and by default the factory's class.
+    to the environment, and `name` is what errors call the child. `service` is as in `connect`, and
+    by default the factory's class.
+
+    `grace` is how long running calls have after a SIGTERM, and how long the child's teardown has.
+    If the teardown raises, or has to be killed, a block that is left cleanly raises that.
 
     With `one_thread`, the factory and every plain handler run on one thread that has no event loop.
-    With `forward_logs`, the child's log records go to this process's `logging`.
+    With `forward_logs`, the child's log records go to this process's `logging` as well.
 
-    `options` are those of `serve` and `connect`; `middleware` and `tensor_device` are for this
-    side only. `child_options` are for the child's `serve` alone. Its middleware travels by name,
-    and a class among it is made with no arguments.
+    The other options are those of `serve` and `connect`; `middleware` and `tensor_device` are for
+    this side only. `child_options` are for the child's `serve` alone. Its middleware travels by
+    name, and a class among it is made with no arguments.
     """
-    plan = make_plan(
-        factory,
-        args=args,
-        kwargs=kwargs,
-        address=address,
-        backend=backend,
-        grace=grace,
-        one_thread=one_thread,
-        forward_logs=forward_logs,
-        service=service,
-        child_options=child_options,
-        **options,
-    )
+    env, name = dict(options.pop("env", None) or {}), options.pop("name", None)
+    plan = make_plan(factory, service=service, **options)
     instructions = plan.instructions()
     name = name or f"the child process of {instructions['factory']}"
-    return Spawned(plan, instructions, name, dict(env or {}))
+    return Spawned(plan, instructions, name, lambda: Heritage(env={**os.environ, **env}))

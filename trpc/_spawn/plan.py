@@ -2,17 +2,27 @@
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from .._limits import check_seconds
-from .._options import ClientSettings, ServerSettings, check_names
+from .._options import ClientSettings, ConnectOptions, ServeOptions, ServerSettings, check_names
 from .._runtime import Backend, check_backend
 from .._transport import Address
 from . import control, names
 
-# How long a service may take to tidy up and exit, once its server has closed.
-_TIDY_EXIT = 5.0
+
+class ChildOptions(ServeOptions, ConnectOptions, total=False):
+    """The keywords that `spawn`, `pool` and `group` share. `make_plan` has their defaults."""
+
+    args: Iterable[Any]
+    kwargs: Mapping[str, Any] | None
+    address: str | None
+    backend: Backend
+    grace: float
+    one_thread: bool
+    forward_logs: bool
+    child_options: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -29,8 +39,12 @@ class Plan:
     #: For the child's `serve`, with each middleware by its name.
     server_options: dict[str, Any]
     client: ClientSettings
-    #: From the order to stop, with no grace, to the child's exit.
-    longest_exit: float
+    #: How long the child's server may take to close, once it has cancelled its calls.
+    longest_close: float
+
+    def without_arguments(self) -> Self:
+        """For whoever has made a copy of the arguments, and must not keep them alive as well."""
+        return replace(self, args=[], kwargs={})
 
     def instructions(self) -> dict[str, Any]:
         """For a child process: code by its names, and the arguments as they are now."""
@@ -76,7 +90,7 @@ def make_plan(
         )
     check_backend(backend)
     check_seconds("grace", grace)
-    check_names(options, ServerSettings.names() | ClientSettings.names())
+    check_names(options, set(ChildOptions.__annotations__))
     server_options = ServerSettings.pick(options | {"middleware": (), "tensor_device": None})
     server_options = {"allow_remote_shutdown": True, **server_options, **(child_options or {})}
     middleware = [names.name_of(entry) for entry in server_options.pop("middleware")]
@@ -99,5 +113,5 @@ def make_plan(
         bool(forward_logs),
         server_options | {"middleware": middleware},
         ClientSettings.for_service(service or factory, ClientSettings.pick(options)),
-        server.thread_timeout + server.close_timeout + _TIDY_EXIT,
+        server.thread_timeout + server.close_timeout,
     )

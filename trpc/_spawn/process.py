@@ -6,12 +6,12 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping
 from contextlib import suppress
 
 from .._runtime import Condition, Nursery, Task, run_in_thread
 from .._transport import forks
 from .._transport.linux import open_pidfd
+from .heritage import Heritage, working_folder
 
 # The path comes first, since trpc itself may be reachable only through it.
 _BOOTSTRAP = (
@@ -38,7 +38,7 @@ def _above_standard_streams(fd: int) -> int:
 
 
 class ChildProcess:
-    def __init__(self, nursery: Nursery, env: Mapping[str, str]) -> None:
+    def __init__(self, nursery: Nursery, heritage: Heritage) -> None:
         self.ended = Condition()
         self.status: int | None = None
         self.runtime = nursery.runtime
@@ -51,15 +51,11 @@ class ChildProcess:
         fds = (theirs.fileno(), their_lifeline)
         try:
             self._popen = subprocess.Popen(
-                [
-                    *_interpreter(),
-                    "-c",
-                    _BOOTSTRAP,
-                    *map(str, fds),
-                    *map(os.path.abspath, sys.path),
-                ],
+                [*_interpreter(), "-c", _BOOTSTRAP, *map(str, fds), *heritage.import_path],
                 stdin=subprocess.DEVNULL,
-                env={**os.environ, **env},
+                env=heritage.env,
+                # A process may lack the right to enter the folder that it is already in.
+                cwd=None if heritage.folder == working_folder() else heritage.folder,
                 pass_fds=fds,
                 start_new_session=True,  # its own group; and Ctrl-C is for the owner to act on
             )

@@ -133,8 +133,8 @@ def test_a_call_that_moves_keeps_its_large_arguments_and_passes_the_middleware_o
 
 async def test_a_member_whose_server_has_failed_is_replaced_although_it_never_exits(monkeypatch):
     monkeypatch.setattr(sys.modules["trpc._members.pool"], "_LONGEST_ABSENCE", 0.01)
-    monkeypatch.setattr("trpc._spawn.plan._TIDY_EXIT", 0)
-    async with trpc.pool(Replica, 1, thread_timeout=0, close_timeout=0.2) as pool:
+    monkeypatch.setattr("trpc._spawn.reports._LEEWAY", 0)
+    async with trpc.pool(Replica, 1, grace=0, thread_timeout=0, close_timeout=0.2) as pool:
         first = await pool.pid()
         assert "out of memory" in str(await error_of(pool.fail_and_stay()))
         assert await pool.pid() != first

@@ -1,0 +1,111 @@
+"""A child's teardown has `grace`, and a block that is left cleanly raises its failure."""
+
+import atexit
+import os
+import signal
+import threading
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import anyio
+import pytest
+
+import trpc
+from trpc._members.launcher import LocalLauncher, Recipe
+from trpc._spawn import make_plan
+
+from ..faults.subject import Subject
+
+
+@asynccontextmanager
+async def ending(how):
+    yield Subject()
+    if how == "raises":
+        raise OSError("the disk is full")
+    if how == "hangs":
+        await anyio.sleep_forever()
+    if how == "dies":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if how == "dies in an exit handler":
+        atexit.register(os._exit, 3)
+    if how == "leaves a thread":
+        threading.Thread(target=threading.Event().wait).start()
+
+
+@asynccontextmanager
+async def saving_slowly(checkpoint):
+    yield Subject()
+    await anyio.sleep(1)
+    Path(checkpoint).write_text("saved")
+
+
+@pytest.fixture
+def no_leeway(monkeypatch):
+    monkeypatch.setattr("trpc._spawn.reports._LEEWAY", 0)
+
+
+def test_a_teardown_may_outlast_every_timeout_but_grace(tmp_path, no_leeway):
+    checkpoint = tmp_path / "checkpoint"
+    with trpc.spawn(saving_slowly, args=[str(checkpoint)], thread_timeout=0, close_timeout=0.1):
+        pass
+    assert checkpoint.read_text() == "saved"
+
+
+async def test_a_teardown_that_raises_is_raised_with_its_traceback(backend):
+    with pytest.raises(trpc.RPCRemoteError, match="the saver failed in its teardown") as caught:
+        async with trpc.spawn(ending, args=["raises"], name="the saver"):
+            pass
+    assert repr(caught.value.cause) == "OSError('the disk is full')"
+    assert "in ending" in caught.value.traceback
+
+
+@pytest.mark.parametrize(
+    ("how", "kind", "words"),
+    [
+        ("raises", trpc.RPCRemoteError, "the disk is full"),
+        ("hangs", trpc.RPCTimeout, "killed: its teardown outlasted grace=2 s"),
+        ("leaves a thread", trpc.RPCTimeout, "killed: a thread or an exit handler outlasted"),
+        ("dies", trpc.RPCConnectionLost, "SIGKILL during its teardown"),
+        ("dies in an exit handler", trpc.RPCConnectionLost, "code 3 during its teardown"),
+    ],
+)
+def test_a_blocking_block_raises_each_bad_end_of_a_teardown(how, kind, words, no_leeway):
+    with pytest.raises(kind, match=words), trpc.spawn(ending, args=[how], grace=2):
+        pass
+
+
+def test_a_child_whose_server_cannot_close_is_killed_and_that_is_raised(no_leeway):
+    child = trpc.spawn(Subject, grace=0.1, thread_timeout=0, close_timeout=0.1)
+    with pytest.raises(trpc.RPCTimeout, match="its server did not close"), child:
+        os.kill(child.pid, signal.SIGSTOP)
+
+
+async def test_the_failed_teardown_of_a_child_that_was_stopped_earlier_is_raised_too():
+    child = trpc.spawn(ending, args=["raises"])
+    with pytest.raises(trpc.RPCRemoteError, match="the disk is full"):
+        async with child:
+            status = await child.stop()
+    assert status == 1
+
+
+@pytest.mark.parametrize("how", ["raises", "hangs"])
+async def test_nothing_more_is_raised_with_no_grace_or_after_an_error_or_a_cancellation(how):
+    async with trpc.spawn(ending, args=[how], grace=0):
+        pass
+    with pytest.raises(KeyError) as caught:
+        async with trpc.spawn(ending, args=[how], grace=3600):
+            raise KeyError
+    assert caught.value.__context__ is None
+    with anyio.CancelScope() as scope:
+        async with trpc.spawn(ending, args=[how], grace=3600):
+            scope.cancel()
+            await anyio.sleep_forever()
+    assert scope.cancelled_caught
+
+
+@pytest.mark.parametrize(("how", "kind"), [("raises", trpc.RPCRemoteError), ("well", type(None))])
+async def test_a_launcher_hands_over_the_outcome_of_a_stop(how, kind):
+    launcher = LocalLauncher(Recipe(make_plan(ending, args=[how]), None, None, False))
+    async with launcher.start("member 0", 0, 1) as child:
+        pass
+    assert isinstance(child.stop_error, kind)
