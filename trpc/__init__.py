@@ -13,6 +13,7 @@ from ._client import (
     connection,
 )
 from ._codec import RemoteException, Unregistered, register
+from ._connection.stream import Stream
 from ._errors import (
     RPCAuthError,
     RPCCancelled,
@@ -38,7 +39,6 @@ from ._server import (
     serve,
 )
 from ._spawn import Spawned, spawn
-from ._stream import Stream
 from ._transport import get_unique_ipc_addr, read_key
 
 __all__ = [

@@ -127,7 +127,7 @@ def test_the_servers_public_key_alone_admits_nobody(make_address, caplog):
                 stranger.connect(server.address)
                 with suppress(zmq.Again):  # refused already
                     stranger.send(
-                        frame([HELLO, "trpc", 1, {}], call(0, "note", "ran")), zmq.DONTWAIT
+                        frame([HELLO, "trpc", 2, {}], call(0, "note", "ran")), zmq.DONTWAIT
                     )
                 assert refusals.poll(PATIENCE * 1000)
                 stranger.disable_monitor()

@@ -3,8 +3,8 @@
 import itertools
 import sys
 
+from trpc._connection.stream import NO_ITEM, Inlet
 from trpc._runtime import Condition, current_runtime
-from trpc._stream import NO_ITEM, Inlet
 
 
 def interrupt_at(step, work, interruption):

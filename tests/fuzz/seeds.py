@@ -18,7 +18,7 @@ import numpy as np
 import pydantic
 
 import trpc
-from trpc._codec import FEATURES, Encoder, tags
+from trpc._codec import Encoder, tags
 from trpc._limits import LARGE
 from trpc._protocol import messages as kinds
 
@@ -106,8 +106,8 @@ def _errors():
     yield UnicodeDecodeError("utf-8", b"\xff", 0, 1, "invalid")
 
 
-def _encoded(value, features=()):
-    payload = Encoder(LIMITS, features).encode(value, "a seed")
+def _encoded(value):
+    payload = Encoder(LIMITS).encode(value, "a seed")
     body, data = (payload, b"") if type(payload) is bytes else (payload.body, payload.data())
     return [BODY, tree_of(cbor2.loads(body))], data
 
@@ -128,13 +128,14 @@ def _large(message):
 
 def _conversations():
     greeting = [kinds.PROTOCOL, kinds.VERSION, [MAP, "max_in_flight", 4, "max_nesting", 9]]
-    hello, welcome = _frame([kinds.HELLO, *greeting]), _frame([kinds.WELCOME, *greeting])
+    hello = _frame([kinds.HELLO, *greeting])
+    welcome = _frame([kinds.WELCOME, *greeting, [MAP, "method", ["batched", 2, 0.5, True]], 4, 9])
     one, (array, data) = [BODY, 1], _encoded(np.arange(3))
     failure = ["raised", "it raised", "a traceback", _encoded(KeyError("k"))[0]]
 
     def call(id, mode, *streams):
         arguments = [BODY, [[[TAG, tags.STREAM, n] for n in streams], [MAP], [MAP, "a", 1]]]
-        return _frame([kinds.CALL, id, arguments, 0, "method", mode, 1.5, len(streams)])
+        return _frame([kinds.CALL, id, arguments, 0, "method", mode, 1.5, len(streams), 0, 0])
 
     def items(id):
         return _frame([kinds.ITEM, id, array, len(data)], [kinds.ITEMS, id, [one, one]], tail=data)
@@ -148,7 +149,7 @@ def _conversations():
         [call(0, 1), ["item", 0, True], says(kinds.CREDIT, 0, 1, 9), ack, says(kinds.CANCEL, 0)],
         [call(0, 0), ["result", 0, True], ack, says(kinds.CANCEL, 0), ["goodbye", 0, None]],
         [call(0, 1, 0, 1), ["grant", 1, None], items(1), says(kinds.END, 1), ["close", 2, None]],
-        [call(0, 0), ["error", 0, None], says(kinds.GOODBYE, *failure)],
+        [says(kinds.PING), call(0, 0), ["error", 0, None], says(kinds.GOODBYE, *failure)],
         _large([kinds.ITEM, 9, None, 0]),
         [_frame([kinds.ITEM, 9, array, -len(data)], attached=data)],
     ):
@@ -195,11 +196,7 @@ def seeds():
     """(target, steps) for each."""
     values = [*_values(), *_errors()]
     return [
-        *(
-            ("values", [["value", *_encoded(value, features)]])
-            for value in values
-            for features in (FEATURES, FEATURES - {"inline-data"})
-        ),
+        *(("values", [["value", *_encoded(value)]]) for value in values),
         *(("values", [["cause", _encoded(error)[0]]]) for error in _errors()),
         *_conversations(),
         *(("records", steps) for steps in _records()),
@@ -208,7 +205,7 @@ def seeds():
 
 def dictionary():
     """In libFuzzer's format."""
-    ours = range(tags.TUPLE, max(tags.FEATURE_OF) + 1)
+    ours = range(tags.TUPLE, max(n for n in vars(tags).values() if type(n) is int) + 1)
     cbor2s_own = [0, 1, 2, 3, 4, 5, 25, 28, 29, 30, 35, 36, 37, 256, 258, 260, 55799]
     words = [cbor2.dumps(cbor2.CBORTag(number, None))[:-1] for number in (*ours, *cbor2s_own)]
     words += [b"\x9f", b"\xbf", b"\x5f", b"\xff", b"\x1b" + b"\xff" * 8, b"\x9a\xff\xff\xff\xff"]

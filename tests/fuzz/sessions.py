@@ -1,10 +1,10 @@
 """Each end of the protocol, fed frames and commands in any order, with events checked strictly."""
 
 from trpc._codec import Decoder, Encoder
+from trpc._connection.failures import to_error
 from trpc._errors import RPCEncodeError
-from trpc._failures import to_error
 from trpc._limits import LARGE, Limits
-from trpc._protocol import ClientSession, Code, Failure, Mode, ServerSession
+from trpc._protocol import ClientSession, Code, Failure, Mode, Offer, ServerSession
 
 from .trees import bytes_of
 
@@ -103,9 +103,9 @@ class ServerEnd(_End):
             super()._obey(command, id, option)
 
     def on_ready(self):
-        self.session.welcome()
+        self.session.welcome(Offer())
 
-    def on_call(self, id, method, payload, mode, time_left, streams):
+    def on_call(self, id, method, payload, mode, time_left, streams, turn):
         inputs = range(id + 1, id + 1 + streams)
         assert not {id, *inputs} & {*self.calls, *self.reading}
         assert len(self.calls) < LIMITS.max_in_flight

@@ -5,9 +5,9 @@ import sys
 import cbor2
 import numpy as np
 
-from trpc._codec import FEATURES, Decoder, Encoder, Received
+from trpc._codec import Decoder, Encoder, Received
+from trpc._connection.failures import to_error
 from trpc._errors import ProtocolError, RPCEncodeError
-from trpc._failures import to_error
 from trpc._protocol import Code, Failure
 
 from .records import play_records
@@ -15,7 +15,7 @@ from .sessions import LIMITS, ClientEnd, ServerEnd
 from .trees import bytes_of
 
 _DECODER = Decoder(LIMITS)
-_ENCODER = Encoder(LIMITS, FEATURES)
+_ENCODER = Encoder(LIMITS)
 # Objects that a library may make once, as for a class or a table that it fills on demand.
 _FIRST_USE = 20_000
 

@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import trpc
 from trpc._client.channel import Channel
-from trpc._connection import Connection
+from trpc._connection.base import Connection
 from trpc._runtime import Block
 from trpc._server.call import ServerCall
 from trpc._transport.memory import _MemoryLink

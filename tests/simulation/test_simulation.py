@@ -7,12 +7,12 @@ import trio
 
 from trpc._client.call import ClientCall
 from trpc._client.end import ClientEnd
+from trpc._connection.stream import Inlet
 from trpc._protocol import ServerSession, Window, events
 from trpc._protocol.messages import END
 from trpc._runtime.on_trio import _Nursery as TrioNursery
 from trpc._server.call import ServerCall
 from trpc._server.end import ServerEnd
-from trpc._stream import Inlet
 
 from .checks import check
 from .ledger import Violation

@@ -13,12 +13,12 @@ from .._client import Caller, Client, Destination, Proxy, client_block
 from .._client.call import ClientCall
 from .._client.delegate import Delegate
 from .._client.verbs import CallBuilder, Metadata
+from .._connection.stream import Stream, refuse_to_block
 from .._errors import RPCCancelled, RPCEncodeError
 from .._limits import check_count
 from .._options import ClientOptions, ClientSettings
 from .._protocol import Mode
 from .._runtime import Block, Condition, Runtime, ThreadPool
-from .._stream import Stream, refuse_to_block
 from .._transport import Address, forks
 from .portal import Portal
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._codec import Unregistered
 from .._codec.coders import ITEMS, UNSET
-from .._failures import summarize
+from .._connection.failures import summarize
 
 _BYTES = "$bytes"
 

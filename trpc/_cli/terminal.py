@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from .._connection.failures import summarize
 from .._errors import RPCError
-from .._failures import summarize
 
 
 class ReaderLeft(Exception):

@@ -8,13 +8,13 @@ from contextvars import Context
 from typing import Any, Literal, Self
 
 from .._codec import Parcel, Received
-from .._connection import Connection
-from .._devices import to_device
+from .._connection.base import Connection
+from .._connection.devices import to_device
+from .._connection.stream import Inlet
 from .._limits import LARGE, Limits
 from .._protocol import ClientSession, Mode
 from .._runtime import Runtime, Waiter
 from .._served import Served
-from .._stream import Inlet
 
 State = Literal["unsent", "being read", "sent", "done"]
 Step = Literal["begin to send", "finish sending", "end"]
@@ -43,8 +43,7 @@ class ClientCall:
     #: Its arguments, once they are encoded.
     payload: bytes | Parcel | None = None
     size = 0
-    #: The limit under which they were encoded. The server that gets them may have a lower one.
-    max_nesting = 0
+    depth = 0
     #: Whether its payload is still being copied from a GPU, so that it must wait in the backlog.
     needs_device = False
     #: Where its stream arguments are read: on which loop, if not the client's, and in what context.

@@ -14,14 +14,14 @@ from typing import Any
 import anyio
 
 from .._codec import Parcel
-from .._devices import wait_for_device
+from .._connection.devices import wait_for_device
+from .._connection.failures import timed_out
+from .._connection.stream import Inlet, MergedInlet, Stream
 from .._errors import RPCEncodeError, RPCTimeout
-from .._failures import timed_out
 from .._limits import MAX_METHOD_NAME, check_count, check_seconds
 from .._middleware import Request, run_chain
 from .._protocol import Mode
 from .._runtime import Runtime, current_runtime, portable_context, protected
-from .._stream import Inlet, MergedInlet, Stream
 from .._transport import forks
 from .call import ClientCall
 from .delegate import Delegate
@@ -128,9 +128,8 @@ class Caller:
             raise TypeError(f"metadata must be a dict with str keys, not {metadata!r}")
         # A stream would outlive a one-way call's caller.
         streams = () if call.mode == Mode.ONE_WAY else self.stream_types
-        max_nesting = self.channel.encoder.limits.max_nesting
         call.payload = payload = self.channel.encode(call, streams)
-        call.size, call.max_nesting = len(payload), max_nesting
+        call.size = len(payload)
         if isinstance(payload, Parcel) and payload.streams:
             call.sources_context = portable_context()
             # A handler would take a spent stream for an empty one.

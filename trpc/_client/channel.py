@@ -12,7 +12,8 @@ from functools import partial
 from typing import Literal
 
 from .._codec import Parcel
-from .._devices import wait_for_device
+from .._connection.devices import wait_for_device
+from .._connection.failures import overloaded, to_error
 from .._errors import (
     ProtocolError,
     RPCAuthError,
@@ -21,7 +22,6 @@ from .._errors import (
     RPCEncodeError,
     RPCError,
 )
-from .._failures import overloaded, to_error
 from .._options import ClientSettings
 from .._protocol import Code, Failure, Mode
 from .._runtime import Nursery, Runtime, Task

@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any, Literal
 
 from .._codec import Decoder, Encoder, Parcel, Received
+from .._connection.failures import summarize
 from .._errors import RPCCancelled, RPCConnectionLost
-from .._failures import summarize
 from .._options import ClientSettings
 from .._runtime import Condition, Nursery
 from .call import ClientCall
@@ -25,7 +25,7 @@ class Destination(ABC):
         self.runtime = nursery.runtime
         self.address = address
         self.settings = settings
-        self.encoder = Encoder(settings.limits, (), settings.admitted, provisional=True)
+        self.encoder = Encoder(settings.limits, settings.admitted)
         self.state: State = "connecting"
         self.changed = Condition()
         #: Its one connection, if it has that: from the handshake until it has closed.
@@ -53,9 +53,10 @@ class Destination(ABC):
         self._close_with(partial(RPCConnectionLost, message, error))
 
     def encode(self, call: ClientCall, stream_types: tuple[type, ...]) -> bytes | Parcel:
-        return self.encoder.encode_arguments(
+        payload, call.depth = self.encoder.encode_arguments(
             call.method, call.args, call.kwargs, call.metadata, stream_types
         )
+        return payload
 
     def copy_arguments(self, call: ClientCall, payload: bytes | Parcel) -> Arguments:
         """What `encode` made, as values again, which share nothing with the caller's."""

@@ -7,13 +7,19 @@ from functools import partial
 from typing import Any, Protocol
 
 from .._codec import Parcel, Received
-from .._connection import COPIED_AT_ONCE, Connection
+from .._connection.base import COPIED_AT_ONCE, Connection
+from .._connection.failures import (
+    failed_after_items,
+    invites_retry,
+    source_failed,
+    timed_out,
+    to_error,
+)
+from .._connection.outlet import Outlet
 from .._errors import ProtocolError, RPCConnectionLost, RPCEncodeError, RPCError
-from .._failures import failed_after_items, invites_retry, source_failed, timed_out, to_error
 from .._limits import LARGE
 from .._options import ClientSettings
-from .._outlet import Outlet
-from .._protocol import ClientSession, Code, Failure, Feature, Mode, events, offered_features
+from .._protocol import ClientSession, Code, Failure, Mode, events
 from .._runtime import Runtime, Task, is_cancellation
 from .._transport import Link
 from .call import Backlog, ClientCall
@@ -44,7 +50,7 @@ class Owner(Protocol):
 class ClientEnd(Connection[ClientSession]):
     def __init__(self, channel: Owner, link: Link) -> None:
         settings = channel.settings
-        session = ClientSession(settings.limits, link, offered_features(settings.tensor_device))
+        session = ClientSession(settings.limits, link)
         super().__init__(channel.runtime, link, session, settings)
         self.goodbye: Failure | None = None
         self._channel = channel
@@ -64,21 +70,20 @@ class ClientEnd(Connection[ClientSession]):
             return
         sources: list[Any] = []
         limits = session.limits
-        fits = call.size <= limits.max_message_size and call.max_nesting <= limits.max_nesting
-        if type(payload) is not bytes or not fits or call.window is not None:
+        if call.size > limits.max_message_size or call.depth > limits.max_nesting:
             try:
-                payload = self._adapt(call, payload)
+                self.encoder.check_arguments(call.method, payload, call.depth)
             except RPCEncodeError as error:
                 call.end(error)
                 return
-            if isinstance(payload, Parcel):
-                sources = payload.streams
-                if call.size <= COPIED_AT_ONCE:
-                    payload.snapshot(self.link.share)
+        if isinstance(payload, Parcel):
+            sources = payload.streams
+            if call.size <= COPIED_AT_ONCE:
+                payload.snapshot(self.link.share)
         call.take("begin to send")
         call.connection, call.payload, call.args, call.kwargs = self, None, (), {}
         call.id = session.start_call(
-            call.method, payload, call.mode, time_left, len(sources), call.window
+            call.method, payload, call.mode, time_left, len(sources), call.window or 0
         )
         is_alone = not self._calls
         self._calls[call.id] = call
@@ -121,7 +126,7 @@ class ClientEnd(Connection[ClientSession]):
 
     def on_event(self, event: events.Event) -> None:
         if type(event) is events.Result:
-            self._end_call(event.id, None, event.payload)
+            self._end_call(event.id, None, self.decoder.hold(event.payload))
             return
         match event:
             case events.End():
@@ -156,25 +161,12 @@ class ClientEnd(Connection[ClientSession]):
         if (call := self._calls.get(id)) is not None:
             self._mark_sent(call)
 
-    def _adapt(self, call: ClientCall, payload: bytes | Parcel) -> bytes | Parcel:
-        """It may have been encoded before this server's limits and features were known."""
-        if call.window is not None and Feature.WINDOW not in self.session.features:
-            raise RPCEncodeError(
-                f"cannot send window={call.window} with {call.method!r}: the server at "
-                f"{self._channel.address} is older; upgrade it, or use max_stream_items"
-            )
-        payload = self.encoder.adapt(payload, call.method, call.max_nesting)
-        call.size = len(payload)
-        return payload
-
     def _mark_sent(self, call: ClientCall) -> None:
         if call.mode == Mode.ONE_WAY:
             self._calls.pop(call.id, None)
         call.mark_sent()
 
     def _on_error(self, id: int, failure: Failure) -> None:
-        if failure.code == Code.REFUSED:  # which is all that an older server says of its drain
-            self._channel.on_drain(failure)
         error: BaseException = to_error(failure)
         call = self._calls.get(id)
         if call is not None and call.inlet and call.inlet.items_put and invites_retry(error):

@@ -83,8 +83,7 @@ class ClientConnection:
 
     async def describe(self, *, stacks: bool = False) -> dict[str, Any]:
         """The server's `methods`, and the `calls` that it is running now, each with its `stack`."""
-        options = {"stacks": True} if stacks else {}  # an older server takes no arguments
-        description: dict[str, Any] = await self._client["trpc.describe"](**options)
+        description: dict[str, Any] = await self._client["trpc.describe"](stacks=stacks)
         return description
 
     async def shutdown_server(self) -> None:

@@ -11,7 +11,7 @@ from contextvars import Context
 from functools import partial
 from typing import Any
 
-from .._outlet import Outlet
+from .._connection.outlet import Outlet
 from .._runtime import Job, Runtime, Task, is_cancellation, portable_context, start_thread
 
 logger = logging.getLogger("trpc")

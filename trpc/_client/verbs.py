@@ -6,10 +6,10 @@ from collections.abc import Coroutine, Generator
 from functools import partial
 from typing import Any, Generic, Literal, Protocol, TypeVar, overload
 
+from .._connection.stream import Stream, warn_never_sent
 from .._protocol import Mode
 from .._runtime import protected
 from .._served import served
-from .._stream import Stream, warn_never_sent
 from .call import ClientCall
 from .caller import Caller
 

@@ -1,17 +1,15 @@
 """Values to CBOR plus raw buffers, and back."""
 
 from .cbor import load_cbor
-from .decoder import Decoder, Received, features_for, pin_device
+from .decoder import Decoder, Received, pin_device
 from .encoder import Encoder
 from .exceptions import RemoteException
 from .parcel import Block, Parcel, allocate
 from .registry import register
 from .signatures import Admitted
-from .tags import FEATURES
 from .unregistered import Unregistered
 
 __all__ = [
-    "FEATURES",
     "Admitted",
     "Block",
     "Decoder",
@@ -21,7 +19,6 @@ __all__ = [
     "RemoteException",
     "Unregistered",
     "allocate",
-    "features_for",
     "load_cbor",
     "pin_device",
     "register",

@@ -249,15 +249,11 @@ _OF_THE_PAYLOAD: dict[int, Callable[[_Reader, Any, bool], Any]] = {
 }
 
 
-class _InertReader(_Reader):
-    """Runs none of the program's code: every record stays an `Unregistered`."""
+class _Locator(_Reader):
+    """Reads a payload again, with `mark` in the place of its first failure.
 
-    def _build(self, name: str, rows: Sequence[Any]) -> list[Any]:
-        return [Unregistered(name, row) for row in rows]
-
-
-class _Locator(_InertReader):
-    """Reads a payload again, with `mark` in the place of its first failure."""
+    It runs none of the program's code: every record stays an `Unregistered`.
+    """
 
     def __init__(self, failed: _Reader) -> None:
         self.decoder, self.body = failed.decoder, failed.body
@@ -278,7 +274,7 @@ class _Locator(_InertReader):
         return decode_or_mark
 
     def _build(self, name: str, rows: Sequence[Any]) -> list[Any]:
-        records = super()._build(name, rows)
+        records: list[Any] = [Unregistered(name, row) for row in rows]
         if 0 <= self._records_left < len(rows):
             records[self._records_left] = self._take_mark()
         self._records_left -= len(rows)
@@ -313,12 +309,6 @@ def _path_to(value: Any, is_wanted: Callable[[Any], bool]) -> list[str] | None:
 
 def is_gpu(tensor_device: Any) -> bool:
     return str(tensor_device).partition(":")[0] not in ("None", "cpu", "meta")
-
-
-def features_for(tensor_device: Any) -> frozenset[str]:
-    """Those to offer. A tensor that is bound for a GPU must not hide in a payload with no data."""
-    inline = {tags.FEATURE_OF[tags.INLINE]}
-    return tags.FEATURES - inline if is_gpu(tensor_device) else tags.FEATURES
 
 
 def pin_device(tensor_device: Any) -> Any:
@@ -389,13 +379,6 @@ class Decoder:
                 return args, kwargs, metadata
         raise ProtocolError("a call's arguments are not a list and a map")
 
-    def decode_inertly(self, payload: Received, streams: Sequence[Any]) -> Any:
-        """For a payload of our own making, which is to be encoded again."""
-        reader = _InertReader()
-        reader.decoder, reader.streams = self, streams
-        reader.body, reader.data = payload.body, payload.data
-        return load_cbor(payload.body, self._max_depth, reader)
-
     def decode_ahead(
         self, payload: Received, streams: Sequence[Any] = (), *, in_arguments: bool = False
     ) -> None:
@@ -404,6 +387,12 @@ class Decoder:
             payload.outcome = self.decode(payload, streams, in_arguments=in_arguments), None
         except (ProtocolError, RPCEncodeError) as error:
             payload.outcome = None, error
+
+    def hold(self, payload: bytes | Received) -> bytes | Received:
+        """The payload in a form that `decode_ahead` takes, if it may have a tensor for a GPU."""
+        if self.is_for_gpu and isinstance(payload, bytes) and _TENSOR in payload:
+            return Received(payload, _NO_DATA)
+        return payload
 
     def needs_device(self, payload: Received) -> bool:
         """Whether decoding it may wait for a GPU, and so must not run on an event loop."""

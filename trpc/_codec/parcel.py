@@ -100,8 +100,6 @@ class Parcel:
         "block",
         "body",
         "data_size",
-        "depth",
-        "features",
         "needs_device",
         "streams",
     )
@@ -110,16 +108,11 @@ class Parcel:
         self,
         body: bytes,
         pieces: Sequence[Piece],
-        depth: int = 0,
         streams: list[Any] | None = None,
-        features: frozenset[int] = frozenset(),
     ) -> None:
         self.body = body
         self.data_size = 0
-        self.depth = depth
         self.streams = streams or []
-        # What it uses that not every peer can read.
-        self.features = features
         self.block: Block | None = None
         # Whether reading it would wait for a GPU, which an event loop must leave to a thread.
         self.needs_device = False

@@ -31,7 +31,6 @@ TENSOR = 57618
 REGISTERED = 57619
 EXCEPTION = 57620
 STREAM = 57621
-# The first release has only the tags above. Each of those below is a feature of the handshake.
 NUMBERS = 57622
 TEXTS = 57623
 ROWS = 57624
@@ -52,35 +51,6 @@ TORCH_SIZE = 57638
 TORCH_DEVICE = 57639
 TORCH_RESULT = 57640
 GROUPS = 57641
-# A feature that is no tag of its own: a small array's tag holds its bytes, in place of their size.
-INLINE = 0
-
-FEATURE_OF = {
-    NUMBERS: "numbers",
-    TEXTS: "texts",
-    ROWS: "rows",
-    TABLE: "table",
-    RECORDS: "records",
-    ORDERED_DICT: "ordered-dict",
-    COUNTER: "counter",
-    DEQUE: "deque",
-    DEFAULT_DICT: "default-dict",
-    RANGE: "range",
-    SLICE: "slice",
-    FRACTION: "fraction",
-    PATH: "path",
-    NUMPY_DTYPE: "numpy-dtype",
-    NUMPY_RESULT: "numpy-result",
-    TORCH_CONSTANT: "torch-constant",
-    TORCH_SIZE: "torch-size",
-    TORCH_DEVICE: "torch-device",
-    TORCH_RESULT: "torch-result",
-    GROUPS: "groups",
-    INLINE: "inline-data",
-}
-FEATURES = frozenset(FEATURE_OF.values())
-# These are only quicker ways to write a value, so a peer that lacks them still gets the value.
-PACKED = frozenset({NUMBERS, TEXTS, ROWS, TABLE, RECORDS, GROUPS, INLINE})
 
 # Each buffer starts at a multiple of this, within a message's data.
 ALIGNMENT = 64

@@ -50,7 +50,6 @@ _COLLECTION_TAGS: dict[type, bytes] = {
     set: head(TAG, tags.SET),
     frozenset: head(TAG, tags.FROZENSET),
 }
-_INLINE = frozenset({tags.INLINE})
 _CONTAINERS = frozenset({dict, list, *_COLLECTION_TAGS})
 # What is still to be written of a value that has been started, and at what depth.
 _Rest = tuple[Sequence[Any], int]
@@ -64,15 +63,11 @@ _LONGEST_KEPT_KEY = 96
 class Rules:
     """What stays the same from one value to the next."""
 
-    def __init__(
-        self, limits: Limits, readable: frozenset[int], packed: frozenset[int], admitted: Admitted
-    ) -> None:
+    def __init__(self, limits: Limits, admitted: Admitted, *, may_pack: bool) -> None:
         self.limits = limits
         self.max_nesting = limits.max_nesting
         self.most_cbor = min(MAX_CBOR_SIZE, limits.max_message_size)
-        # Of the tags that are features, those that the peer reads, and those to pack lists with.
-        self.readable = readable
-        self.packed = packed
+        self.may_pack = may_pack
         self.admitted = admitted
 
 
@@ -80,7 +75,6 @@ class Writer:
     # Most values need none of these, and a writer is made for each.
     pieces: list[Piece] | None = None
     streams: list[Any] | None = None
-    features: frozenset[int] = frozenset()
     data_size = 0
     deepest = 0
     packed_rows = 0
@@ -263,9 +257,6 @@ class Writer:
         raise Unsendable(f"a value of type {type_name(kind)}", cure)
 
     def _start_tag(self, tag: int, parts: list[Any], value: Any) -> list[Any]:
-        if tag in tags.FEATURE_OF and tag not in self.rules.readable:
-            problem = f"a value of type {type_name(type(value))}"
-            raise Unsendable(problem, "the peer is older and cannot read it, so upgrade its trpc")
         if tag == tags.RANGE and value[self.rules.most_cbor :]:
             problem = f"a range of more than {self.rules.most_cbor} items, which no list may have"
             raise Unsendable(problem, "send a slice, or its bounds")
@@ -288,9 +279,7 @@ class Writer:
         out = self.out
         out += _start_of_array(tag, len(flags), dtype, item_size, shape)
         # A payload that has no buffers takes the short way through the protocol.
-        if type(data) is bytes and len(out) < WORTH_SHARING and tags.INLINE in self.rules.packed:
-            self.tried_packing = True
-            self.features |= _INLINE
+        if type(data) is bytes and len(out) < WORTH_SHARING:
             out += head(BYTES, len(data))
             out += data
         else:
@@ -312,13 +301,13 @@ class Writer:
     def _pack(self, items: list[Any], depth: int) -> bool:
         """Write items that lie at `depth` in a packed form, if one fits them."""
         self._check_size(len(items))
-        if not (packed := self.rules.packed):
+        if not self.rules.may_pack:
             return False
         kind = packing.kind_of_all(items)
         self.tried_packing = True
         if kind is int or kind is float:
             pack = packing.pack_ints if kind is int else packing.pack_floats
-            if tags.NUMBERS not in packed or (numbers := pack(items)) is None:
+            if (numbers := pack(items)) is None:
                 return False
             self._open(tags.NUMBERS, 2)
             self._text(numbers[0])
@@ -326,7 +315,7 @@ class Writer:
             return True
         if kind is str:
             room = self.rules.most_cbor - len(self.out)
-            if tags.TEXTS not in packed or (joined := packing.pack_texts(items, room)) is None:
+            if (joined := packing.pack_texts(items, room)) is None:
                 return False
             self._open(tags.TEXTS, 1)
             self._text(joined)
@@ -337,25 +326,23 @@ class Writer:
         if len(items) > _MANY_ROWS and 2 * len(set(map(id, items))) < len(items):
             return False
         if kind is list or kind is tuple:
-            if tags.ROWS not in packed or (rows := packing.pack_rows(items)) is None:
+            if (rows := packing.pack_rows(items)) is None:
                 return False
             self._open(tags.ROWS, 3)
             self.out.append(TRUE if kind is tuple else FALSE)
             for part in rows:
                 self.write(part, depth)
         elif kind is dict:
-            if tags.TABLE not in packed:
-                return False
             if (table := packing.pack_table(items)) is None:
-                return tags.GROUPS in packed and self._pack_in_groups(items, depth)
+                return self._pack_in_groups(items, depth)
             self._table(*table, depth)
         else:
             entry = registry.find(kind) or self.rules.admitted.find(kind)
-            if tags.RECORDS not in packed or not (entry and entry.coder) or _is_fixed(kind):
+            if not (entry and entry.coder) or _is_fixed(kind):
                 return False
             self._open(tags.RECORDS, 2)
             self._text(entry.name)
-            if entry.coder.fields and tags.TABLE in packed:
+            if entry.coder.fields:
                 self._table(entry.coder.fields, _columns(entry.coder.fields, items), depth)
                 self.packed_rows += 2 * len(items)
                 return True
@@ -405,8 +392,6 @@ class Writer:
 
     def _open(self, tag: int, parts: int) -> None:
         self.out += with_uint16(TAG | 25, tag) + head(ARRAY, parts)
-        if tag in tags.FEATURE_OF and tag not in self.features:
-            self.features |= {tag}
 
     def _check_size(self, more: int = 0) -> None:
         if len(self.out) + more > self.rules.most_cbor:

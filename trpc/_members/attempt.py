@@ -24,7 +24,7 @@ class Attempt(ClientCall):
         self._on_end: Callable[[Attempt], None] | None = on_end
         self.method, self.mode, self.window = call.method, call.mode, call.window
         self.deadline, self.timeout = call.deadline, call.timeout
-        self.payload, self.size, self.max_nesting = payload, len(payload), call.max_nesting
+        self.payload, self.size, self.depth = payload, len(payload), call.depth
         if isinstance(payload, Parcel):
             # To be sent, a parcel may move into memory that belongs to that one connection.
             self.payload = copy.copy(payload)

@@ -13,9 +13,9 @@ from typing import Any
 
 from .._client import Channel
 from .._client.call import ClientCall
+from .._connection.stream import NO_ITEM, Inlet
 from .._errors import RPCEncodeError, RPCError, RPCStreamingError
 from .._protocol import Mode
-from .._stream import NO_ITEM, Inlet
 from .attempt import Attempt, mark_sent
 from .shares import Shares
 

@@ -19,8 +19,8 @@ from .._client import Channel
 from .._client.call import ClientCall
 from .._client.destination import Arguments
 from .._codec import Parcel
+from .._connection.failures import overloaded
 from .._errors import RPCConnectionLost, RPCError
-from .._failures import overloaded
 from .._options import ClientSettings
 from .._protocol import Mode
 from .._runtime import Nursery, Task

@@ -15,8 +15,8 @@ from functools import partial
 
 from .._client import Channel
 from .._client.call import Backlog, ClientCall
+from .._connection.failures import overloaded
 from .._errors import RPCCancelled, RPCConnectionLost
-from .._failures import overloaded
 from .._options import ClientSettings
 from .._runtime import Nursery, Task, protected
 from .._spawn.probe import Probe

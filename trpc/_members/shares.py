@@ -60,7 +60,7 @@ def encode_shares(
             return value.values[rank] if type(value) is Each else value
 
         named = {name: own(value) for name, value in kwargs.items()}
-        return encoder.encode_arguments(method, map(own, args), named, metadata, stream_types)
+        return encoder.encode_arguments(method, map(own, args), named, metadata, stream_types)[0]
 
     counts = {len(value.values) for value in (*args, *kwargs.values()) if type(value) is Each}
     if wrong := counts - {size}:

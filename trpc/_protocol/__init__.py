@@ -2,7 +2,8 @@
 
 from . import events
 from .client import ClientSession
-from .messages import Code, Failure, Feature, Mode, offered_features
+from .messages import Code, Failure, Mode
+from .offer import Kind, Method, Offer
 from .outbox import Carrier
 from .server import ServerSession
 from .session import Session, Window
@@ -12,11 +13,12 @@ __all__ = [
     "ClientSession",
     "Code",
     "Failure",
-    "Feature",
+    "Kind",
+    "Method",
     "Mode",
+    "Offer",
     "ServerSession",
     "Session",
     "Window",
     "events",
-    "offered_features",
 ]

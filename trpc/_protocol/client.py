@@ -13,26 +13,29 @@ from .messages import (
     DRAIN,
     END,
     ERROR,
-    FEATURES,
     HELLO,
+    PING,
+    PONG,
     QUEUED,
     RESULT,
+    WELCOME,
     Failure,
     Mode,
 )
+from .offer import Offer
 from .outbox import Carrier
 from .session import Readers, Session, Window
 from .states import CALL_STATES, CANCELLED, ENDED
 
 
 class ClientSession(Session):
-    def __init__(
-        self, limits: Limits, carrier: Carrier, features: frozenset[str] = FEATURES
-    ) -> None:
-        super().__init__(limits, carrier, features)
+    def __init__(self, limits: Limits, carrier: Carrier) -> None:
+        super().__init__(limits, carrier)
         self.state = "awaiting welcome"
         # The state of each live call. One that was cancelled stays until the server has ended it.
         self.calls: dict[int, int] = {}
+        self.offer = Offer()
+        self.pings = self.pongs = 0
         self._stream_counts: dict[int, int] = {}
         self._next_id = 0
         self._greet(HELLO)
@@ -47,20 +50,19 @@ class ClientSession(Session):
         mode: int,
         time_left: float | None = None,
         streams: int = 0,
-        window: int | None = None,
+        window: int = 0,
+        turn: int = 0,
     ) -> int:
         """Returns the call's id. Its stream arguments take the ids that follow.
 
-        `window` lowers a stream's first credit of items, and needs the feature of that name.
+        `window`, unless 0, lowers a stream's first credit of items. For `turn`, see `events.Call`.
         """
         id = self._next_id
         self._next_id += 1 + streams
         self.calls[id] = mode
-        message = [CALL, id, None, 0, method, mode, time_left, streams]
+        message = [CALL, id, None, 0, method, mode, time_left, streams, window, turn]
         if mode == Mode.STREAM:
             self.incoming[id] = self._first_window(window)
-            if window is not None:
-                message.append(window)
         if streams:
             self._stream_counts[id] = streams
             # Without credit until the handler reads, so no item can overtake its call.
@@ -83,6 +85,12 @@ class ClientSession(Session):
             self.calls[id] = state
             self.outbox.put([CANCEL, id])
 
+    def ping(self) -> int:
+        """When `pongs` reaches the number returned, the server has read all that came before."""
+        self.outbox.put_in_turn(None, [PING])
+        self.pings += 1
+        return self.pings
+
     def end_stream(self, id: int) -> None:
         if self.outgoing.pop(id, None) is not None:
             self.outbox.put_in_turn(id, [END, id])
@@ -104,6 +112,18 @@ class ClientSession(Session):
             self._end_streams(id)
         return event
 
+    def _on_welcome(
+        self, protocol: str, version: int, limits: dict[Any, Any], *offer: Any
+    ) -> Event:
+        self.offer = Offer.from_fields(*offer)
+        return self._on_greeting(protocol, version, limits)
+
+    def _on_pong(self) -> Event:
+        if self.pongs == self.pings:
+            raise ProtocolError("a ping was answered that was never sent")
+        self.pongs += 1
+        return events.Pong()
+
     def _on_result(self, id: int, body: bytes | None, data_size: int) -> Event | None:
         payload = self._inbox.take_payload(body, data_size, self.limits.max_message_size)
         self.release(len(payload))
@@ -122,12 +142,15 @@ class ClientSession(Session):
         return events.Cancel(id)
 
     def _on_queued(self, id: int, is_queued: bool) -> Event | None:
-        return events.Queued(id, is_queued) if self.calls.get(id) == Mode.UNARY else None
+        is_awaited = self.calls.get(id) in (Mode.UNARY, Mode.ONE_WAY)
+        return events.Queued(id, is_queued) if is_awaited else None
 
     def _on_drain(self, *failure: Any) -> Event:
         return events.Drain(Failure(*failure))
 
     _readers: ClassVar[Readers] = Session._readers | {
+        WELCOME: _on_welcome,
+        PONG: _on_pong,
         RESULT: _on_result,
         END: _on_end,
         ERROR: _on_error,

@@ -8,7 +8,7 @@ from .messages import Failure
 
 @dataclass(slots=True)
 class Ready:
-    """The limits and the features are agreed."""
+    """The limits are agreed."""
 
 
 @dataclass(slots=True)
@@ -21,6 +21,8 @@ class Call:
     mode: int
     time_left: float | None
     streams: int
+    #: For a call that a group makes in a turn: how many calls that turn has. Otherwise 0.
+    turn: int
 
 
 @dataclass(slots=True)
@@ -67,10 +69,15 @@ class Room:
 
 @dataclass(slots=True)
 class Queued:
-    """The call has begun to wait for one of the server's threads, or has got one."""
+    """The call has begun to wait, or has stopped: for a thread, or if one-way for a place."""
 
     id: int
     is_queued: bool
+
+
+@dataclass(slots=True)
+class Pong:
+    """The server has answered a ping."""
 
 
 @dataclass(slots=True)
@@ -86,5 +93,17 @@ class Goodbye:
 
 
 Event = (
-    Ready | Call | Result | Items | End | Error | Cancel | Credit | Room | Queued | Drain | Goodbye
+    Ready
+    | Call
+    | Result
+    | Items
+    | End
+    | Error
+    | Cancel
+    | Credit
+    | Room
+    | Queued
+    | Pong
+    | Drain
+    | Goodbye
 )

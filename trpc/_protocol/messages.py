@@ -6,12 +6,12 @@ from typing import Any, Final, NamedTuple, get_args
 
 from cbor2 import dumps
 
-from .._codec import features_for, load_cbor
+from .._codec import load_cbor
 from .._errors import ProtocolError
 from .._limits import MAX_FRAME_SIZE
 
 PROTOCOL = "trpc"
-VERSION = 1
+VERSION = 2
 
 HELLO = 0
 WELCOME = 1
@@ -30,15 +30,18 @@ ABANDON = 13
 ITEMS = 14
 DRAIN = 15
 QUEUED = 16
+PING = 17
+PONG = 18
 
 _PAYLOAD = (bytes | None, int)  # the body, or None after a BULK; the size of the data
 _FAILURE = (str, str, str | None, bytes | None)
 
 FIELDS: dict[int, tuple[Any, ...]] = {
     HELLO: (str, int, dict),  # protocol, version, limits
-    WELCOME: (str, int, dict),
+    WELCOME: (str, int, dict, dict, int, int),  # the same; methods, threads, stream threads
     GOODBYE: _FAILURE,
-    CALL: (int, *_PAYLOAD, str, int, float | int | None, int),  # method, mode, time left, streams
+    # id, payload, method, mode, time left, streams, window, calls in its turn
+    CALL: (int, *_PAYLOAD, str, int, float | int | None, int, int, int),
     RESULT: (int, *_PAYLOAD),
     ITEM: (int, *_PAYLOAD),
     END: (int,),
@@ -51,20 +54,14 @@ FIELDS: dict[int, tuple[Any, ...]] = {
     ABANDON: (),
     ITEMS: (int, list),  # id, the bodies of a run of items that have no data
     DRAIN: _FAILURE,
-    QUEUED: (int, bool),  # id, whether it now waits for a thread
+    QUEUED: (int, bool),  # id, whether it now waits: for a thread, or if one-way for a place
+    PING: (),
+    PONG: (),
 }
-# One more field, which a message may have after those.
-_OPTIONAL_FIELD = {HELLO: list, WELCOME: list, CALL: int}  # features; a stream's window
-
-
-def _shapes(kind: int) -> set[tuple[type, ...]]:
-    shapes = set(product([int], *[get_args(field) or [field] for field in FIELDS[kind]]))
-    if kind in _OPTIONAL_FIELD:
-        shapes |= {(*shape, _OPTIONAL_FIELD[kind]) for shape in shapes}
-    return shapes
-
-
-_SHAPES = {kind: _shapes(kind) for kind in FIELDS}
+_SHAPES = {
+    kind: set(product([int], *[get_args(field) or [field] for field in fields]))
+    for kind, fields in FIELDS.items()
+}
 
 
 # Plain constants: an enum's members are slow to reach, and these are on every call's path.
@@ -72,27 +69,6 @@ class Mode:
     UNARY: Final = 0
     STREAM: Final = 1
     ONE_WAY: Final = 2
-
-
-class Feature:
-    """What a peer may be sent only if it named it in the handshake."""
-
-    DRAIN: Final = "drain"
-    QUEUE: Final = "queue"
-    WINDOW: Final = "window"
-    SHARED_DATA: Final = "shared-data"
-
-
-def offered_features(tensor_device: object = None) -> frozenset[str]:
-    return features_for(tensor_device) | {
-        Feature.DRAIN,
-        Feature.QUEUE,
-        Feature.WINDOW,
-        Feature.SHARED_DATA,
-    }
-
-
-FEATURES = offered_features()
 
 
 class Code:
@@ -121,7 +97,7 @@ class Failure(NamedTuple):
 # CBOR allows integers of a fixed width, so such a frame can be laid out, and known again, without
 # cbor2: a fixed head, the body, and the CBOR of the other fields, which seldom change.
 _LONE_HEAD = struct.Struct(">IHBBQBI")  # size, two array heads, kind, 0x1b, id, 0x5a, body's size
-_LONE_ARRAYS = {CALL: 0x8188, RESULT: 0x8184}
+_LONE_ARRAYS = {CALL: 0x818A, RESULT: 0x8184}
 _MOST_REMEMBERED = 1024
 _packed_rests: dict[tuple[Any, ...], bytes] = {}
 _checked_rests: dict[tuple[int, int, bytes], list[Any]] = {}
@@ -136,8 +112,8 @@ def _remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
 def pack_frame(messages: list[list[Any]], tail: list[bytes | memoryview]) -> bytes:
     if len(messages) == 1 and not tail and messages[0][0] in _LONE_ARRAYS:
         kind, id, body, *rest = messages[0]
-        # A deadline is never the same twice, and a window makes the array longer.
-        if body is not None and (kind == RESULT or (rest[3] is None and len(rest) == 5)):
+        # A deadline is never the same twice, so its CBOR is not worth keeping.
+        if body is not None and (kind == RESULT or rest[3] is None):
             packed = _packed_rests.get(key := tuple(rest))
             if packed is None:
                 _remember(_packed_rests, key, packed := dumps(rest)[1:])
@@ -149,7 +125,7 @@ def pack_frame(messages: list[list[Any]], tail: list[bytes | memoryview]) -> byt
 
 
 def unpack_frame(frame: bytes | memoryview) -> tuple[list[list[Any]], memoryview | None]:
-    """A frame's messages, each checked against FIELDS and cut to them, and its raw tail if any."""
+    """A frame's messages, each checked against FIELDS, and its raw tail if any."""
     if len(frame) > _LONE_HEAD.size:
         size, arrays, kind, id_head, id, body_head, body_size = _LONE_HEAD.unpack_from(frame)
         end = _LONE_HEAD.size + body_size
@@ -178,16 +154,20 @@ def _unpack_any_frame(frame: bytes | memoryview) -> tuple[list[list[Any]], memor
         shapes = _SHAPES.get(message[0])
         if shapes is None:
             raise ProtocolError(f"there is no message of kind {message[0]}")
+        if message[0] in (HELLO, WELCOME):
+            _check_version(*message[1:3])
         if tuple(map(type, message)) not in shapes:
-            _cut_to_known_fields(message)
+            raise ProtocolError(f"a message of kind {message[0]} has the wrong fields")
     return messages, view[end:] if end < len(view) else None
 
 
-def _cut_to_known_fields(message: list[Any]) -> None:
-    """Drop what a later release has added."""
-    kind = message[0]
-    for length in (2 + len(FIELDS[kind]), 1 + len(FIELDS[kind])):
-        del message[length:]
-        if tuple(map(type, message)) in _SHAPES[kind]:
-            return
-    raise ProtocolError(f"a message of kind {kind} has the wrong fields")
+def _check_version(protocol: object = None, version: object = None) -> None:
+    """Every version's greeting starts with these two, whatever follows them."""
+    if protocol != PROTOCOL or type(version) is not int or not 0 <= version < 2**32:
+        raise ProtocolError(f"the peer does not speak {PROTOCOL}")
+    if version != VERSION:
+        older, newer = sorted([version, VERSION])
+        raise ProtocolError(
+            f"one side speaks {PROTOCOL} version {older}, and the other version {newer}; "
+            f"upgrade trpc on the side that speaks version {older}"
+        )

@@ -47,7 +47,6 @@ class Outbox:
         self.copying = False
         # The ids whose large payloads `take` has read to the end. The driver empties it.
         self.read_ids: deque[int] = deque()
-        self.shares_small_payloads = False
         self._carrier = carrier
         self._frames: list[tuple[bytes, Block | None]] = []
         self.messages: list[list[Any]] = []
@@ -159,7 +158,7 @@ class Outbox:
 
     def _put_shared(self, message: list[Any], parcel: Parcel) -> bool:
         """Send a small payload's data in shared memory, if that can be done at once."""
-        if not self.shares_small_payloads or message[1] in self._queued_ids:
+        if message[1] in self._queued_ids:
             return False
         block = parcel.block
         if block is None or not self._carrier.carries(block):

@@ -13,41 +13,39 @@ from .messages import (
     DRAIN,
     END,
     ERROR,
-    FEATURES,
+    PING,
+    PONG,
     QUEUED,
     RESULT,
-    VERSION,
     WELCOME,
     Failure,
-    Feature,
     Mode,
 )
+from .offer import Offer
 from .outbox import Carrier
 from .session import Readers, Session, Window
 
 
 class ServerSession(Session):
-    def __init__(
-        self, limits: Limits, carrier: Carrier, features: frozenset[str] = FEATURES
-    ) -> None:
-        super().__init__(limits, carrier, features)
+    def __init__(self, limits: Limits, carrier: Carrier) -> None:
+        super().__init__(limits, carrier)
         self.state = "awaiting hello"
         # How many stream arguments each live call has.
         self.calls: dict[int, int] = {}
         self._highest_id = -1  # a call with a higher id reuses none
         self._held_bytes = [0, 0]  # small, large
+        self._has_announced_drain = False
 
-    def welcome(self) -> None:
-        self._greet(WELCOME)
+    def welcome(self, offer: Offer) -> None:
+        self._greet(WELCOME, *offer.to_fields())
 
     def announce_drain(self, failure: Failure) -> None:
-        """Once, and only to a client that understands it."""
-        if self.is_ready and Feature.DRAIN in self.features and not self.said_goodbye:
-            self.features -= {Feature.DRAIN}
+        if self.is_ready and not self._has_announced_drain and not self.said_goodbye:
+            self._has_announced_drain = True
             self.outbox.put([DRAIN, *failure])
 
     def report_queued(self, id: int, is_queued: bool) -> None:
-        if Feature.QUEUE in self.features and id in self.calls:
+        if id in self.calls:
             self.outbox.put([QUEUED, id, is_queued])
 
     def release_call(self, size: int) -> bool:
@@ -72,9 +70,6 @@ class ServerSession(Session):
         if self.incoming.pop(id, None) is not None:
             self.outbox.put([CANCEL, id])
 
-    def _speaks(self, version: int) -> bool:
-        return version >= VERSION
-
     def _retire(self, id: int) -> bool:
         streams = self.calls.pop(id, None)
         if streams is None:
@@ -94,7 +89,8 @@ class ServerSession(Session):
         mode: int,
         time_left: float | None,
         streams: int,
-        window: int | None = None,
+        window: int,
+        turn: int,
     ) -> Event:
         limits = self.limits
         payload = self._inbox.take_payload(body, data_size, limits.max_message_size)
@@ -105,7 +101,8 @@ class ServerSession(Session):
             and 0 <= id < 2**63
             and len(method) <= MAX_METHOD_NAME
             and time_left == time_left  # not NaN
-            and (window is None or window > 0)
+            and window >= 0
+            and 0 <= turn <= limits.max_in_flight
         ):
             raise ProtocolError(f"call {id} is malformed")
         if id <= self._highest_id and any(map(self._is_live, range(id, id + streams + 1))):
@@ -122,7 +119,7 @@ class ServerSession(Session):
             self.outgoing[id] = self._first_window(window)
         if streams:
             self.incoming.update({id + 1 + index: Window() for index in range(streams)})
-        return events.Call(id, method, payload, mode, time_left, streams)
+        return events.Call(id, method, payload, mode, time_left, streams, turn)
 
     def _is_live(self, id: int) -> bool:
         return id in self.calls or id in self.incoming or self.outbox.holds(id)
@@ -136,6 +133,9 @@ class ServerSession(Session):
         self.outbox.put([END, id])  # in place of the answer that was still on its way
         return events.Room()
 
+    def _on_ping(self) -> None:
+        self.outbox.put([PONG])
+
     def _on_end(self, id: int) -> Event | None:
         return None if self.incoming.pop(id, None) is None else events.End(id)
 
@@ -143,4 +143,5 @@ class ServerSession(Session):
         CALL: _on_call,
         CANCEL: _on_cancel,
         END: _on_end,
+        PING: _on_ping,
     }

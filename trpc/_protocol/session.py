@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 from .._codec import Parcel, Received
 from .._errors import ProtocolError
-from .._limits import KIB, LARGE, MIB, Limits
+from .._limits import LARGE, MIB, Limits
 from . import events, messages
 from .events import Event
 from .inbox import Inbox
@@ -47,12 +47,9 @@ class Session:
 
     state: ConnectionState
 
-    def __init__(
-        self, limits: Limits, carrier: Carrier, features: frozenset[str] = messages.FEATURES
-    ) -> None:
+    def __init__(self, limits: Limits, carrier: Carrier) -> None:
         # Our own, and after the handshake what both sides have agreed on.
         self.limits = limits
-        self.features = features
         self.outbox = Outbox(carrier)
         self.outgoing: dict[int, Window] = {}
         self.incoming: dict[int, Window] = {}
@@ -152,38 +149,22 @@ class Session:
             self.outgoing.clear()
             self.outbox.put_in_turn(None, [GOODBYE, *failure], LARGE)
 
-    def _greet(self, kind: int) -> None:
-        greeting = [kind, messages.PROTOCOL, messages.VERSION, self.limits.by_name()]
-        self.outbox.put([*greeting, sorted(self.features)] if self.features else greeting)
+    def _greet(self, kind: int, *more: Any) -> None:
+        self.outbox.put([kind, messages.PROTOCOL, messages.VERSION, self.limits.by_name(), *more])
 
-    def _first_window(self, items: int | None) -> Window:
+    def _first_window(self, items: int) -> Window:
         limits = self.limits
         return Window(min(limits.max_stream_items, items or 2**62), limits.max_stream_bytes)
 
-    def _on_greeting(
-        self, protocol: str, version: int, limits: dict[Any, Any], features: list[Any] | None = None
-    ) -> Event:
-        # A client names the highest version that it speaks, and the server the one that they use.
-        if protocol != messages.PROTOCOL or not self._speaks(version):
-            raise ProtocolError(
-                f"one side speaks {protocol[:40]!r} version {version}, "
-                f"and the other {messages.PROTOCOL!r} version {messages.VERSION}"
-            )
+    def _on_greeting(self, _protocol: str, _version: int, limits: dict[Any, Any]) -> Event:
         try:
             self.limits = self.limits.agree(limits)
         except ValueError as error:
             raise ProtocolError(f"in the handshake, {str(error)[:200]}") from None
-        self.features &= {name for name in features or () if type(name) is str}
-        shares = self.outbox.shares_small_payloads = messages.Feature.SHARED_DATA in self.features
         # An ACK of its own for each shared payload would cost as much as sharing saves.
-        self._acknowledge_at = min(
-            4 * MIB if shares else 256 * KIB, self.limits.max_buffered_bytes // 2
-        )
+        self._acknowledge_at = min(4 * MIB, self.limits.max_buffered_bytes // 2)
         self.is_ready = True
         return events.Ready()
-
-    def _speaks(self, version: int) -> bool:
-        return version == messages.VERSION
 
     def _on_goodbye(self, *failure: Any) -> Event:
         return events.Goodbye(Failure(*failure))
@@ -253,7 +234,6 @@ class Session:
 
     _readers: ClassVar[Readers] = {
         messages.HELLO: _on_greeting,
-        messages.WELCOME: _on_greeting,
         GOODBYE: _on_goodbye,
         ITEM: _on_item,
         ITEMS: _on_items,

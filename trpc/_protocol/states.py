@@ -21,6 +21,8 @@ from .messages import (
     HELLO,
     ITEM,
     ITEMS,
+    PING,
+    PONG,
     QUEUED,
     RESULT,
     WELCOME,
@@ -31,8 +33,8 @@ ConnectionState = Literal[
     "awaiting hello", "serving", "awaiting welcome", "calling", "draining", "closed"
 ]
 _FROM_EITHER = (ITEM, ITEMS, END, CANCEL, CREDIT, ACK, BULK, CHUNK, ABANDON)
-_FROM_CLIENT = (*_FROM_EITHER, CALL)
-_FROM_SERVER = (*_FROM_EITHER, RESULT, ERROR, QUEUED)
+_FROM_CLIENT = (*_FROM_EITHER, CALL, PING)
+_FROM_SERVER = (*_FROM_EITHER, RESULT, ERROR, QUEUED, PONG)
 
 # By the message that arrives.
 CONNECTION: dict[ConnectionState, dict[int, ConnectionState]] = {

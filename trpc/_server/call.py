@@ -22,16 +22,16 @@ from typing import Any, Literal
 import anyio
 
 from .._codec import Parcel
-from .._connection import COPIED_AT_ONCE, Connection
-from .._devices import wait_for_device
+from .._connection.base import COPIED_AT_ONCE, Connection
+from .._connection.devices import wait_for_device
+from .._connection.failures import describe, failed_after_items, invites_retry, summarize, timed_out
+from .._connection.outlet import Outlet
+from .._connection.stream import Inlet, Stream
 from .._errors import ProtocolError, RPCCancelled, RPCEncodeError, RPCOverloaded, RPCStreamingError
-from .._failures import describe, failed_after_items, invites_retry, summarize, timed_out
 from .._middleware import Request, run_chain
-from .._outlet import Outlet
 from .._protocol import Code, Failure, Mode, ServerSession, events
 from .._runtime import Task, ThreadJob, interruptible, is_cancellation, portable_context, protected
 from .._served import served
-from .._stream import Inlet, Stream
 from .dispatcher import Dispatcher
 from .endpoints import Handler
 from .peer import Peer
@@ -231,6 +231,7 @@ class ServerCall:
         payload, self._payload = self._payload, b""
         streams = [self._open_stream(inlet) for inlet in self.inlets] if self.inlets else ()
         if connection.device_queue is not None:
+            payload = connection.decoder.hold(payload)
             await connection.device_queue.to_device(connection.decoder, payload, streams)
         try:
             args, kwargs, self.metadata = connection.decoder.decode_arguments(payload, streams)
@@ -419,8 +420,7 @@ class ServerCall:
         if self.reason is not None and not isinstance(error, RPCCancelled):
             logger.warning("%r raised after it was cancelled", name, exc_info=error)
         code = Code.STREAM if self.handler.is_stream else Code.RAISED
-        features = self._connection.session.features
-        return describe(code, f"{name!r} raised {summarize(error)}", error, features)
+        return describe(code, f"{name!r} raised {summarize(error)}", error)
 
     def _reason_to_stop(self) -> Failure | None:
         """One that has arisen, although the loop may not have acted on it yet."""

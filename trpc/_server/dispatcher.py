@@ -3,12 +3,18 @@
 import math
 from difflib import get_close_matches
 
-from .._failures import describe
+from .._connection.failures import describe
 from .._options import ServerSettings
-from .._protocol import Code, Failure, Mode
+from .._protocol import Code, Failure, Kind, Method, Mode, Offer
 from .._runtime import Condition, Nursery
 from .endpoints import Handler
 from .workers import Workers
+
+
+def _method_of(handler: Handler) -> Method:
+    if handler.is_stream:
+        return Method(Kind.GENERATOR if handler.is_threaded else Kind.ASYNC_GENERATOR)
+    return Method(Kind.FUNCTION if handler.is_threaded else Kind.COROUTINE)
 
 
 class Dispatcher:
@@ -34,6 +40,10 @@ class Dispatcher:
 
     def is_past_grace(self) -> bool:
         return self.refusal is not None and self.runtime.now() >= self.end_of_grace
+
+    def offer(self) -> Offer:
+        methods = {name: _method_of(handler) for name, handler in self.handlers.items()}
+        return Offer(methods, self.settings.num_workers, self.settings.max_stream_threads)
 
     def admit(self, method: str, mode: int, live_calls: int) -> Handler | Failure:
         if self.refusal is not None:

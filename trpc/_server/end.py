@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Awaitable
 from functools import partial
 
-from .._connection import Connection
+from .._connection.base import Connection
+from .._connection.stream import Inlet
 from .._errors import ProtocolError, RPCCancelled
-from .._protocol import Failure, Mode, ServerSession, events, offered_features
+from .._protocol import Failure, Mode, ServerSession, events
 from .._runtime import Task
-from .._stream import Inlet
 from .._transport import Link
 from .call import CALLER_LEFT, ServerCall, send_answer
 from .dispatcher import Dispatcher
@@ -24,7 +24,7 @@ class ServerEnd(Connection[ServerSession]):
     ) -> None:
         """`all_calls` holds each of the server's calls for as long as its task lives."""
         settings = dispatcher.settings
-        session = ServerSession(settings.limits, link, offered_features(settings.tensor_device))
+        session = ServerSession(settings.limits, link)
         super().__init__(dispatcher.runtime, link, session, settings)
         self.peer = Peer(self.runtime, number)
         self._dispatcher = dispatcher
@@ -54,7 +54,7 @@ class ServerEnd(Connection[ServerSession]):
     def on_ready(self) -> None:
         super().on_ready()
         if self._dispatcher.refusal is None:
-            self.session.welcome()
+            self.session.welcome(self._dispatcher.offer())
         else:
             self.session.say_goodbye(self._dispatcher.refusal)
 

@@ -8,7 +8,7 @@ overload for each of the first three positions.
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
 from typing import ParamSpec, Protocol, TypeVar, overload
 
-from .._stream import Stream
+from .._connection.stream import Stream
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")

@@ -13,7 +13,7 @@ from functools import partial
 from itertools import count
 from typing import Any, Unpack
 
-from .._failures import describe, summarize
+from .._connection.failures import describe, summarize
 from .._limits import check_seconds
 from .._options import ServeOptions, ServerSettings
 from .._protocol import Code

@@ -5,7 +5,7 @@ import struct
 from contextlib import suppress
 from typing import Any
 
-from .._codec import FEATURES, Admitted, Decoder, Encoder, Parcel, Received
+from .._codec import Admitted, Decoder, Encoder, Parcel, Received
 from .._limits import Limits
 from .._runtime import Runtime
 
@@ -22,7 +22,7 @@ def _named_by(factory: Any) -> Admitted:
 
 def pack(value: Any, subject: str, factory: object = None) -> list[bytes]:
     """[body, data]. Apart from the rest of a message, it can be decoded after the imports."""
-    payload = Encoder(_LIMITS, FEATURES, _named_by(factory)).encode(value, subject)
+    payload = Encoder(_LIMITS, _named_by(factory)).encode(value, subject)
     return [payload.body, payload.data()] if isinstance(payload, Parcel) else [payload, b""]
 
 

@@ -7,8 +7,8 @@ has "ended". It reports "failed" in place of the first or the last, and "log" at
 import logging
 from typing import Any
 
+from .._connection.failures import describe, summarize, to_error
 from .._errors import RPCConnectionLost, RPCError, RPCTimeout
-from .._failures import describe, summarize, to_error
 from .._protocol import Code, Failure
 from .._runtime import Condition, Runtime
 from .._server import Server

@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 
 import trpc
-from trpc._codec import FEATURES, Decoder, Encoder
+from trpc._codec import Decoder, Encoder
 from trpc._limits import Limits
 
 from .strategies import Pair
 from .trips import as_received, exactly
 
-ENCODER, DECODER = Encoder(Limits(), FEATURES), Decoder(Limits())
+ENCODER, DECODER = Encoder(Limits()), Decoder(Limits())
 VALUE = {
     "flat": {"a": 1},
     "records": [{"id": 1, "tags": ["a"]}, Pair((1,), {2})],
@@ -31,7 +31,7 @@ def round_trip(value):
 
 
 def round_trip_as_arguments(value):
-    payload = ENCODER.encode_arguments("method", [value], {})
+    payload, _ = ENCODER.encode_arguments("method", [value], {})
     return DECODER.decode_arguments(as_received(payload))[0][0]
 
 

@@ -104,7 +104,7 @@ def test_register_takes_a_librarys_class_and_those_that_its_fields_name(value):
     with pytest.raises(trpc.RPCEncodeError, match=r"trpc\.register"):
         encode(value)
     trpc.register(type(value))
-    for arrived in (trip(value), trip([value] * 20)[-1], trip(value, features=())):
+    for arrived in (trip(value), trip([value] * 20)[-1]):
         assert (type(arrived), arrived, repr(arrived)) == (type(value), value, repr(value))
 
 

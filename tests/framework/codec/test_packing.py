@@ -11,13 +11,12 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import trpc
-from trpc._codec import FEATURES, Decoder, Encoder, tags
+from trpc._codec import tags
 from trpc._codec.packing import SHORTEST
 from trpc._errors import ProtocolError
-from trpc._limits import Limits
 
 from .strategies import Pair, Single, Suit, leaves, texts
-from .trips import as_received, decode, encode, exactly, seeded, trip
+from .trips import decode, encode, exactly, seeded, trip
 
 _EDGES = [
     n + step for bits in (0, 8, 32, 63, 64) for n in (2**bits, -(2**bits)) for step in (-1, 0)
@@ -43,26 +42,22 @@ alike = shapes.flatmap(lambda item: st.lists(item, min_size=3, max_size=3)).map(
 
 
 @seeded(150)
-@given(alike, st.lists(leaves, max_size=1), st.frozensets(st.sampled_from(sorted(FEATURES))))
-@example([1] * 20, [True], frozenset())
-@example([1.0] * 20, [1], frozenset())
-@example([1.0] * 20, [np.float64(1)], frozenset())
-@example(["a"] * 20, [Suit.HEARTS], frozenset())
-@example([{"a": 1}] * 20, [{Suit.HEARTS: 1}], frozenset())
-@example([{"a": 1, "b": 2}] * 20, [{"b": 2, "a": 1}], frozenset())
-@example([{"a": 1, "b": 2}] * 20, [{"a": 1}, {"b": 2, "a": 1, "c": 3}], frozenset())
-@example([{1: 0}] * 20, [{True: 0}], frozenset())
-@example([[1]] * 20, [(1,)], frozenset())
-@example([{"a": 1000}, {"b": [1000]}, {"a": 2000}, {1: 0}] * 50, [{True: 0}], frozenset())
-@example([{}] * 20, [], frozenset())
-@example([Single(Single(Single(0)))] * 200, [], frozenset())
-def test_a_list_arrives_the_same_whatever_is_amid_it_and_whichever_forms_the_peer_lacks(
-    items, strangers, lacking
-):
-    packed = {tags.FEATURE_OF[tag] for tag in tags.PACKED}
+@given(alike, st.lists(leaves, max_size=1))
+@example([1] * 20, [True])
+@example([1.0] * 20, [1])
+@example([1.0] * 20, [np.float64(1)])
+@example(["a"] * 20, [Suit.HEARTS])
+@example([{"a": 1}] * 20, [{Suit.HEARTS: 1}])
+@example([{"a": 1, "b": 2}] * 20, [{"b": 2, "a": 1}])
+@example([{"a": 1, "b": 2}] * 20, [{"a": 1}, {"b": 2, "a": 1, "c": 3}])
+@example([{1: 0}] * 20, [{True: 0}])
+@example([[1]] * 20, [(1,)])
+@example([{"a": 1000}, {"b": [1000]}, {"a": 2000}, {1: 0}] * 50, [{True: 0}])
+@example([{}] * 20, [])
+@example([Single(Single(Single(0)))] * 200, [])
+def test_a_list_arrives_the_same_whatever_is_amid_it(items, strangers):
     for value in (items, (*items[:9], *strangers, *items[9:])):
         assert exactly(trip(value)) == exactly(value)
-        assert exactly(trip(value, FEATURES - (lacking & packed))) == exactly(value)
 
 
 @pytest.mark.parametrize(
@@ -77,9 +72,8 @@ def test_a_list_arrives_the_same_whatever_is_amid_it_and_whichever_forms_the_pee
         (Pair(1000, 1000), tags.RECORDS),
     ],
 )
-def test_each_form_is_used_only_with_a_peer_that_offered_it(item, tag):
+def test_a_list_of_like_items_is_packed(item, tag):
     assert cbor2.loads(encode([item] * SHORTEST)).tag == tag
-    assert type(cbor2.loads(encode([item] * SHORTEST, FEATURES - {tags.FEATURE_OF[tag]}))) is list
 
 
 def test_dicts_with_a_few_sets_of_keys_become_a_table_for_each():
@@ -90,22 +84,6 @@ def test_dicts_with_a_few_sets_of_keys_become_a_table_for_each():
         *[tags.TABLE] * 2,
     ]
     assert exactly(trip(rows, max_nesting=2)) == exactly(rows)
-
-
-def test_arguments_that_were_packed_early_are_written_again_for_an_older_peer():
-    ids, streams = list(range(100)), [iter([n]) for n in range(40)]
-    rows = [
-        {"a": first, "b": second} for first, second in zip(streams[::2], streams[1::2], strict=True)
-    ]
-    for args in ([ids, [Pair(np.ones(2), 1000)] * 20], [rows, ids]):
-        arguments = "method", args, {"k": ids}, {"m": 1}, (type(streams[0]),)
-        early = Encoder(Limits(), provisional=True).encode_arguments(*arguments)
-        expected = Encoder(Limits()).encode_arguments(*arguments)
-        ids.append(0)
-        adapted = Encoder(Limits()).adapt(early, "method")
-        assert (adapted.body, adapted.data()) == (expected.body, expected.data())
-        assert adapted.streams == early.streams == expected.streams
-    assert Decoder(Limits()).decode_arguments(as_received(adapted), streams)[0][0] == rows
 
 
 def test_a_subclass_amid_a_list_is_still_refused():

@@ -206,12 +206,11 @@ def test_an_unregistered_is_still_true_and_can_be_copied_and_probed():
     assert not hasattr(stranger, "parts")
 
 
-def test_a_programs_registration_of_an_everyday_type_wins_even_for_an_older_peer():
+def test_a_programs_registration_of_an_everyday_type_wins():
     trpc.register(range, name="span", encode=lambda r: [r.start, r.stop], decode=tuple)
     trpc.register(pathlib.Path, subclasses=True, encode=str, decode=str.upper)
-    for features in ((), tags.FEATURES):
-        assert trip([range(1, 3), pathlib.Path("a")], features) == [(1, 3), "A"]
-        assert trip([range(1, 3)] * 20, features) == [(1, 3)] * 20
+    assert trip([range(1, 3), pathlib.Path("a")]) == [(1, 3), "A"]
+    assert trip([range(1, 3)] * 20) == [(1, 3)] * 20
 
 
 def test_registering_a_base_alone_works_or_points_to_subclasses():

@@ -13,7 +13,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import trpc
-from trpc._codec import FEATURES, Decoder, Encoder, Parcel, Received, tags
+from trpc._codec import Decoder, Encoder, Parcel, Received, tags
 from trpc._errors import ProtocolError
 from trpc._limits import Limits
 
@@ -33,9 +33,7 @@ from .trips import as_received, decode, encode, exactly, seeded, trip
 @example([1.0, True, 1, None] * 20)
 def test_what_arrives_equals_what_was_sent_and_has_its_type(value):
     assert exactly(trip(value)) == exactly(value)
-    arguments = Encoder(Limits(), FEATURES).encode_arguments(
-        "method", (value,), {"k": value}, {"m": 1}
-    )
+    arguments, _ = Encoder(Limits()).encode_arguments("method", (value,), {"k": value}, {"m": 1})
     arrived = Decoder(Limits()).decode_arguments(as_received(arguments))
     assert exactly(arrived) == exactly(([value], {"k": value}, {"m": 1}))
 
@@ -160,21 +158,6 @@ def test_a_large_value_that_repeats_its_parts_arrives_whole():
     value = ["x" * (1 << 20), part, part, {"a": part, "b": part, (2,): part}, [[part]]]
     value += [[bytearray(b"ab"), "y" * 300]] * 3
     assert exactly(trip(value)) == exactly(value)
-
-
-@pytest.mark.parametrize(
-    "value",
-    [collections.OrderedDict(), collections.Counter(), range(3), pathlib.Path("a"), slice(1)],
-    ids=lambda value: type(value).__name__,
-)
-def test_a_type_that_the_peer_cannot_read_is_refused_before_or_after_the_handshake(value):
-    with pytest.raises(trpc.RPCEncodeError, match=r"at value\['k'\]; the peer is older"):
-        encode({"k": value}, features=())
-    for early in (Encoder(Limits(), provisional=True), Encoder(Limits(), FEATURES)):
-        arguments = early.encode_arguments("method", [value], {})
-        assert Encoder(Limits(), FEATURES).adapt(arguments, "method") == arguments.body
-        with pytest.raises(trpc.RPCEncodeError, match=r"at args\[0\]; the peer is older"):
-            Encoder(Limits()).adapt(arguments, "method")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import struct
 
 from hypothesis import HealthCheck, settings
 
-from trpc._codec import FEATURES, Decoder, Encoder, Received, allocate
+from trpc._codec import Decoder, Encoder, Received, allocate
 from trpc._limits import LARGE, Limits
 
 
@@ -34,16 +34,16 @@ def as_received(payload):
     return Received(payload.body, memory[: payload.data_size])
 
 
-def encode(value, features=FEATURES, admitted=None, **limits):
-    return Encoder(Limits(**limits), features, admitted).encode(value, "the value")
+def encode(value, admitted=None, **limits):
+    return Encoder(Limits(**limits), admitted).encode(value, "the value")
 
 
 def decode(payload, admitted=None, **limits):
     return Decoder(Limits(**limits), None, admitted).decode(as_received(payload))
 
 
-def trip(value, features=FEATURES, admitted=None, **limits):
-    return decode(encode(value, features, admitted, **limits), admitted, **limits)
+def trip(value, admitted=None, **limits):
+    return decode(encode(value, admitted, **limits), admitted, **limits)
 
 
 def exactly(value):

@@ -59,7 +59,7 @@ def frame(*messages, tail=b""):
 
 
 def call(id, method, *args, mode=UNARY, streams=0, body=None, data_size=0):
-    return [CALL, id, body or cbor2.dumps([args, {}]), data_size, method, mode, None, streams]
+    return [CALL, id, body or cbor2.dumps([args, {}]), data_size, method, mode, None, streams, 0, 0]
 
 
 class RawPeer:
@@ -97,8 +97,8 @@ class RawPeer:
 
     def greet(self, **limits):
         """Returns the limits that were agreed."""
-        self.send([HELLO, "trpc", 1, limits])
-        kind, _, _, agreed = self.receive()
+        self.send([HELLO, "trpc", 2, limits])
+        kind, _, _, agreed = self.receive()[:4]
         assert kind == WELCOME
         return agreed
 

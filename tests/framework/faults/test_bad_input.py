@@ -95,7 +95,7 @@ _BAD_FRAMES = {
     "a payload past max_message_size": frame([BULK, 2 << 30, 1, False]),
     "a payload with too much CBOR": frame([BULK, 0, 64 * MIB + 1, False]),
     "an attachment that is not there": frame([BULK, 2 * MIB, 1, True]),
-    "a second greeting": frame([HELLO, "trpc", 1, {}]),
+    "a second greeting": frame([HELLO, "trpc", 2, {}]),
     "a server's message": frame([RESULT, 0, b"\0", 0]),
     "an acknowledgement of nothing": frame([ACK, 0, 1000, 0]),
     "credit taken back": frame([CREDIT, 0, -1, 0]),
@@ -140,24 +140,27 @@ def test_a_type_that_a_peer_names_is_not_imported(server):
         assert peer.receive()[:2] == [RESULT, 0]
 
 
-@pytest.mark.parametrize(("protocol", "version"), [("grpc", 1), ("trpc", 0)])
-def test_a_client_of_another_protocol_or_version_is_told_so(server, protocol, version):
+_STRANGERS = pytest.mark.parametrize(
+    ("protocol", "version", "problem"),
+    [
+        ("grpc", 2, "does not speak trpc"),
+        ("trpc", 1, "version 1, and the other version 2; upgrade"),
+        ("trpc", 3, "version 2, and the other version 3; upgrade"),
+    ],
+)
+
+
+@_STRANGERS
+def test_a_client_of_another_protocol_or_version_is_told_so(server, protocol, version, problem):
     with RawPeer(server.address) as peer:
         peer.send([HELLO, protocol, version, {}], _note())
-        assert f"{protocol!r} version {version}" in peer.last_words()
-
-
-def test_a_later_client_is_answered_in_our_version_and_its_additions_are_ignored(server):
-    with RawPeer(server.address) as peer:
-        peer.send([HELLO, "trpc", 2, {"max_wonders": 3}, "more"], [*call(0, "echo", 7), "more"])
-        assert peer.receive()[:3] == [WELCOME, "trpc", 1]
-        assert peer.receive() == [RESULT, 0, cbor2.dumps(7), 0]
+        assert problem in peer.last_words()
 
 
 @pytest.mark.parametrize("limit", [0, -1, 1.5, "many", None])
 def test_a_greeting_with_a_senseless_limit_is_refused(server, limit):
     with RawPeer(server.address) as peer:
-        peer.send([HELLO, "trpc", 1, {"max_in_flight": limit}], _note())
+        peer.send([HELLO, "trpc", 2, {"max_in_flight": limit}], _note())
         assert "max_in_flight" in peer.last_words()
 
 
@@ -202,13 +205,13 @@ def impostor(remote_address):
             yield client, peer
 
 
-@pytest.mark.parametrize(("protocol", "version"), [("grpc", 1), ("trpc", 2)])
+@_STRANGERS
 def test_a_server_of_another_protocol_or_version_gives_an_error_that_says_so(
-    impostor, protocol, version
+    impostor, protocol, version, problem
 ):
     client, peer = impostor
     peer.send([WELCOME, protocol, version, {}])
-    with pytest.raises(trpc.RPCConnectionLost, match=f"{protocol!r} version {version}") as caught:
+    with pytest.raises(trpc.RPCConnectionLost, match=problem) as caught:
         client.echo(1).remote()
     assert not caught.value.may_have_run
 
@@ -220,7 +223,7 @@ def test_a_server_of_another_protocol_or_version_gives_an_error_that_says_so(
 )
 def test_a_server_that_replies_with_junk_is_dropped(impostor, reply):
     client, peer = impostor
-    peer.send([WELCOME, "trpc", 1, {}])
+    peer.send([WELCOME, "trpc", 2, {}, {}, 1, 1])
     future = client.echo(1).remote_future()
     peer.receive()
     peer.send_frame(reply)
@@ -230,7 +233,7 @@ def test_a_server_that_replies_with_junk_is_dropped(impostor, reply):
 
 def test_a_server_that_oversteps_a_streams_credit_is_dropped(impostor):
     client, peer = impostor
-    peer.send([WELCOME, "trpc", 1, {}])
+    peer.send([WELCOME, "trpc", 2, {}, {}, 1, 1])
     with client.count().remote_streaming() as stream:
         peer.receive()
         peer.send(*[[ITEM, 0, cbor2.dumps(number), 0] for number in range(5)])

@@ -111,7 +111,7 @@ def _come_and_go(address, clients):
     for _ in range(clients // 100):
         peers = [RawPeer(address) for _ in range(100)]
         for peer in peers:
-            peer.send([HELLO, "trpc", 1, {}])
+            peer.send([HELLO, "trpc", 2, {}])
         for peer in peers:
             assert peer.receive()[0] == WELCOME
             peer.close()

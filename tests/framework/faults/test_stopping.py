@@ -122,7 +122,7 @@ def test_a_server_that_reads_nothing_cannot_hold_up_the_clients_close(remote_add
     with listener, trpc.RPCClient(address, close_timeout=0.05, heartbeat_timeout=3600) as client:
         with RawPeer(address, listener.accept()[0]) as deaf:
             assert deaf.receive()[0] == HELLO
-            deaf.send([WELCOME, "trpc", 1, {}])
+            deaf.send([WELCOME, "trpc", 2, {}, {}, 1, 1])
             for _ in range(30):
                 client.note(bytes(500_000)).remote(need_response=False)
             client.close()

@@ -4,8 +4,8 @@ from collections import deque
 
 from trpc._codec import Parcel
 from trpc._limits import Limits
-from trpc._protocol import ClientSession, ServerSession, events
-from trpc._protocol.messages import FEATURES, pack_frame
+from trpc._protocol import ClientSession, Offer, ServerSession, events
+from trpc._protocol.messages import pack_frame
 
 
 def payload(number, size):
@@ -42,10 +42,10 @@ class Carrier:
 class End:
     """A session, and the events that it has given."""
 
-    def __init__(self, session_type, attaches=False, features=FEATURES, **limits):
+    def __init__(self, session_type, attaches=False, **limits):
         self.events = []
         self.sent = deque()
-        self.session = session_type(Limits(**limits), Carrier(attaches), features)
+        self.session = session_type(Limits(**limits), Carrier(attaches))
 
     def receive(self, frame, attachment=None):
         """Each event becomes a tuple that starts with its name, and each item one of its own."""
@@ -90,7 +90,7 @@ def exchange(client, server):
 def ready_ends(attaches=False, **limits):
     client, server = End(ClientSession, attaches, **limits), End(ServerSession, attaches, **limits)
     exchange(client, server)
-    server.session.welcome()
+    server.session.welcome(Offer())
     exchange(client, server)
     assert client.take_events() == server.take_events() == [("ready",)]
     return client, server

@@ -1,4 +1,7 @@
-"""Version 1 of the wire, as it was released. The recording is never made again: peers speak it."""
+"""The wire, byte for byte. A change that fails these tests needs a new version of the protocol.
+
+`python -m tests.framework.protocol.test_recorded` records that version.
+"""
 
 import dataclasses
 import datetime as dt
@@ -14,12 +17,13 @@ import pytest
 import trpc
 from trpc._codec import Decoder, Encoder, Parcel, Received
 from trpc._limits import LARGE, Limits
-from trpc._protocol import ClientSession, Failure, ServerSession
+from trpc._protocol import ClientSession, Failure, Method, Offer, ServerSession
 from trpc._transport import Key
 
 from .ends import End, exchange, payload
 
-RECORDING = json.loads(Path(__file__).with_name("wire_v1.json").read_text())
+FILE = Path(__file__).with_name("wire.json")
+RECORDING = json.loads(FILE.read_text())
 
 
 @trpc.register(name="recorded.Point")
@@ -78,7 +82,7 @@ def test_a_value_is_sent_as_recorded_and_the_recording_arrives_as_that_value(nam
 
 class RecordingEnd(End):
     def __init__(self, session_type, frames):
-        super().__init__(session_type, features=frozenset(), max_stream_items=4)
+        super().__init__(session_type, max_stream_items=4)
         self.frames = frames
 
     def deliver_one(self, to):
@@ -93,7 +97,7 @@ def converse():
     calls, answers = client.session, server.session
     large = Parcel(b"\xf6", [memoryview(bytes(LARGE))])
     steps = [
-        answers.welcome,
+        lambda: answers.welcome(Offer({"add": Method("batched", 8, 0.5, True)}, 4, 16)),
         lambda: calls.start_call("add", payload(1, 4), 0),
         lambda: answers.send_result(0, payload(2, 4)),
         lambda: [
@@ -112,6 +116,10 @@ def converse():
             client.flush(),
             calls.cancel(5),
         ],
+        calls.ping,
+        lambda: calls.start_call("turn", b"1", 0, window=1, turn=2),
+        lambda: answers.report_queued(6, True),
+        lambda: answers.announce_drain(Failure("refused", "draining")),
         lambda: answers.say_goodbye(Failure("cancelled", "bye")),
     ]
     exchange(client, server)
@@ -128,3 +136,8 @@ def test_a_conversation_with_every_kind_of_message_has_the_recorded_frames():
 
 def test_a_key_is_stretched_as_recorded():
     assert [part.hex() for part in Key("secret")._stretch()] == RECORDING["key"]
+
+
+if __name__ == "__main__":
+    values = {name: encode(make()) for name, make in VALUES.items()}
+    FILE.write_text(json.dumps(RECORDING | {"values": values, "frames": converse()}, indent=1))

@@ -7,7 +7,7 @@ import pytest
 import trpc
 from trpc._errors import ProtocolError
 from trpc._limits import KIB, LARGE, MAX_FRAME_SIZE, MIB, Limits
-from trpc._protocol import ClientSession, Code, Failure, Mode, ServerSession
+from trpc._protocol import ClientSession, Code, Failure, Kind, Method, Mode, Offer, ServerSession
 from trpc._protocol.messages import (
     ACK,
     BULK,
@@ -31,39 +31,50 @@ from .ends import End, exchange, identify, payload, ready_ends
 
 
 def call(id, mode=Mode.UNARY, streams=0, time_left=None):
-    return [CALL, id, b"body", 0, "method", mode, time_left, streams]
+    return [CALL, id, b"body", 0, "method", mode, time_left, streams, 0, 0]
 
 
 def test_the_handshake_agrees_on_the_lower_of_each_limit():
     client = End(ClientSession, max_nesting=10, max_in_flight=9000)
     server = End(ServerSession, max_nesting=20, max_in_flight=7)
     exchange(client, server)
-    server.session.welcome()
+    server.session.welcome(Offer())
     exchange(client, server)
     assert client.session.limits == server.session.limits == Limits(max_nesting=10, max_in_flight=7)
 
 
-def test_a_server_talks_to_a_later_release_and_ignores_what_that_has_added():
-    server = End(ServerSession)
-    server.hear([HELLO, "trpc", VERSION + 1, {"max_future": 1}, "added"])
-    server.session.welcome()
-    server.hear([*call(0), {"added": [1]}], [CANCEL, 0, None])
-    server.flush()
-    assert [event[0] for event in server.take_events()] == ["ready", "call", "cancel"]
-    [welcome], _ = unpack_frame(server.sent[0][0])
-    assert welcome[:3] == [WELCOME, "trpc", VERSION]
+def test_the_handshake_tells_the_client_how_each_method_is_run():
+    offer = Offer({"add": Method(Kind.FUNCTION), "embed": Method(Kind.BATCHED, 8, 0.5, True)}, 3, 7)
+    client, server = End(ClientSession), End(ServerSession)
+    exchange(client, server)
+    server.session.welcome(offer)
+    exchange(client, server)
+    assert client.session.offer == offer
+
+
+def test_a_ping_is_answered_behind_a_large_call_although_no_slot_is_free():
+    client, server = ready_ends(max_in_flight=1)
+    client.session.start_call("method", payload(1, 8 * MIB), Mode.UNARY)
+    number = client.session.ping()
+    while client.session.pongs < number:
+        assert not server.session.calls or not client.session.outbox.holds(0)
+        assert exchange(client, server)
+    assert [event[0] for event in server.take_events()] == ["call"]
+    assert client.take_events() == [("pong",)]
 
 
 @pytest.mark.parametrize(
     ("session", "greeting"),
     [
-        (ServerSession, [HELLO, "other", VERSION, {}]),
-        (ServerSession, [HELLO, "trpc", 0, {}]),
+        (ServerSession, [HELLO, "trpc", 1, {}, ["drain", "queue"]]),
+        (ServerSession, [HELLO, "trpc", VERSION + 1, "any", "fields"]),
+        (ClientSession, [WELCOME, "trpc", 1, {}]),
         (ClientSession, [WELCOME, "trpc", VERSION + 1, {}]),
     ],
 )
-def test_another_protocol_or_version_gets_an_error_that_says_so(session, greeting):
-    with pytest.raises(ProtocolError, match=f"'{greeting[1]}' version {greeting[2]}, and the"):
+def test_another_version_gets_an_error_that_names_both_and_says_to_upgrade(session, greeting):
+    older, newer = sorted([greeting[2], VERSION])
+    with pytest.raises(ProtocolError, match=f"version {older}.*version {newer}; upgrade"):
         End(session).hear(greeting)
 
 
@@ -77,7 +88,7 @@ async def test_a_client_of_another_version_is_told_so(backend, address, monkeypa
 
     monkeypatch.setattr(ClientSession, "_greet", greet_as_version_zero)
     async with trpc.serve({}, address) as server, trpc.connect(server.address) as client:
-        with pytest.raises(trpc.RPCConnectionLost, match="'trpc' version 0") as caught:
+        with pytest.raises(trpc.RPCConnectionLost, match="version 0, and the other") as caught:
             await client.anything()
     assert not caught.value.may_have_run
 
@@ -157,8 +168,11 @@ def test_a_reply_to_an_unknown_finished_or_cancelled_call_is_dropped_and_counted
         ([[CHUNK, 0]], "no payload"),
         ([[BULK, 1 << 40, 1, False]], "outside the limits"),
         ([[BULK, 2 * MIB, 1, True]], "is not"),
-        ([[BULK, 2 * MIB, 1, False], [CALL, 0, None, 0, "m", 0, None, 0]], "before its payload"),
-        ([[CALL, 0, b"", 9, "m", 0, None, 0]], "more bytes"),
+        (
+            [[BULK, 2 * MIB, 1, False], [CALL, 0, None, 0, "m", 0, None, 0, 0, 0]],
+            "before its payload",
+        ),
+        ([[CALL, 0, b"", 9, "m", 0, None, 0, 0, 0]], "more bytes"),
         ([[RESULT, 0, b"", 0]], "out of place"),
         ([[HELLO, "trpc", VERSION, {}]], "out of place"),
         ([[CANCEL, "0"]], "wrong fields"),
@@ -215,7 +229,10 @@ def test_the_protocol_imports_no_loop_socket_or_clock():
 @pytest.mark.parametrize("id", [0, 24, 2**40])
 @pytest.mark.parametrize("size", [0, 23, 70_000])
 def test_a_frame_is_ordinary_cbor_however_it_was_packed(id, size):
-    for message in ([RESULT, id, bytes(size), 0], [CALL, id, bytes(size), 0, "é", 1, None, 2]):
+    for message in (
+        [RESULT, id, bytes(size), 0],
+        [CALL, id, bytes(size), 0, "é", 1, None, 2, 0, 0],
+    ):
         plain = cbor2.dumps([message])
         for _ in range(2):  # the second time, its last fields are remembered
             frame = pack_frame([message], [])

@@ -13,11 +13,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
-from ._codec import Decoder
-from ._devices import to_device
-from ._errors import RPCTimeout
-from ._failures import timed_out
-from ._runtime import Condition, Runtime, protected, runtime_for_task
+from .._codec import Decoder
+from .._errors import RPCTimeout
+from .._runtime import Condition, Runtime, protected, runtime_for_task
+from .devices import to_device
+from .failures import timed_out
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -99,7 +99,8 @@ class Inlet:
     def put(self, payloads: list[Any]) -> None:
         if not self.has_ended:
             self.items_put += len(payloads)
-            self._payloads.extend(payloads)
+            decoder = self.gpu_decoder
+            self._payloads.extend(payloads if decoder is None else map(decoder.hold, payloads))
             self.changed.notify()
 
     def end(self, error: BaseException | None = None) -> None:

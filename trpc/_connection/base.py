@@ -17,16 +17,16 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
-from ._codec import Decoder, Encoder, Received
-from ._devices import DeviceQueue
-from ._errors import ProtocolError
-from ._failures import describe
-from ._limits import MIB
-from ._options import Settings
-from ._protocol import Code, Failure, Session, events
-from ._runtime import Condition, Nursery, Runtime, Task, Waiter
-from ._stream import Inlet
-from ._transport import Arrival, Link
+from .._codec import Decoder, Encoder, Received
+from .._errors import ProtocolError
+from .._limits import MIB
+from .._options import Settings
+from .._protocol import Code, Failure, Session, events
+from .._runtime import Condition, Nursery, Runtime, Task, Waiter
+from .._transport import Arrival, Link
+from .devices import DeviceQueue
+from .failures import describe
+from .stream import Inlet
 
 logger = logging.getLogger("trpc")
 
@@ -176,7 +176,7 @@ class Connection(ABC, Generic[S]):
 
     def on_ready(self) -> None:
         session, settings = self.session, self._settings
-        self.encoder = Encoder(session.limits, session.features, settings.admitted)
+        self.encoder = Encoder(session.limits, settings.admitted)
         self.decoder = Decoder(session.limits, settings.tensor_device, settings.admitted)
         self.device_queue = DeviceQueue(self.runtime) if self.decoder.is_for_gpu else None
 

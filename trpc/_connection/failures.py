@@ -1,11 +1,10 @@
 """Exceptions to the failures that cross the wire, and failures to the errors that callers get."""
 
 import traceback
-from collections.abc import Collection
 
-from ._codec import Decoder, Encoder, exceptions
-from ._codec.tags import type_name
-from ._errors import (
+from .._codec import Decoder, Encoder, exceptions
+from .._codec.tags import type_name
+from .._errors import (
     ProtocolError,
     RPCCancelled,
     RPCConnectionLost,
@@ -17,12 +16,13 @@ from ._errors import (
     RPCStreamingError,
     RPCTimeout,
 )
-from ._limits import KIB, Limits
-from ._protocol import Code, Failure
+from .._limits import KIB, Limits
+from .._protocol import Code, Failure
 
 # A failure must always fit into a frame, whatever limits were agreed.
 _LONGEST_TEXT = 32 * KIB
 _CAUSE_LIMITS = Limits(max_message_size=256 * KIB, max_nesting=32)
+_ENCODER = Encoder(_CAUSE_LIMITS)
 _DECODER = Decoder(_CAUSE_LIMITS)
 
 _ERRORS: dict[str, type[RPCError]] = {
@@ -44,21 +44,19 @@ def summarize(error: BaseException) -> str:
     return f"{type_name(type(error))}: {text}" if text else type_name(type(error))
 
 
-def describe(
-    code: str, message: str, error: BaseException | None = None, features: Collection[str] = ()
-) -> Failure:
+def describe(code: str, message: str, error: BaseException | None = None) -> Failure:
     if error is None:
         return Failure(code, _fit(message))
     try:
         trace = "".join(traceback.format_exception(error))
     except Exception:  # the error's own attributes can raise, or be of any type
         trace = "".join([*traceback.format_tb(error.__traceback__), summarize(error)])
-    return Failure(code, _fit(message), _fit(trace), _encode_cause(error, features))
+    return Failure(code, _fit(message), _fit(trace), _encode_cause(error))
 
 
-def _encode_cause(error: BaseException, features: Collection[str]) -> bytes:
+def _encode_cause(error: BaseException) -> bytes:
     try:
-        whole = Encoder(_CAUSE_LIMITS, features).encode(error, "an exception", lenient=True)
+        whole = _ENCODER.encode(error, "an exception", lenient=True)
     except Exception:  # its own attributes can raise too
         whole = None
     if isinstance(whole, bytes):

@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable
 from typing import Any
 
-from ._codec import Parcel
-from ._connection import COPIED_AT_ONCE, Connection
-from ._devices import wait_for_device
-from ._protocol import Window
-from ._runtime import Condition, Runtime, Task, interruptible, protected, run_on_loop
-from ._stream import Pacer, Stream
+from .._codec import Parcel
+from .._protocol import Window
+from .._runtime import Condition, Runtime, Task, interruptible, protected, run_on_loop
+from .base import COPIED_AT_ONCE, Connection
+from .devices import wait_for_device
+from .stream import Pacer, Stream
 
 
 class Outlet:

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ._codec import Decoder, Parcel, Received
-from ._runtime import Condition, Runtime, portable_context, run_in_thread
+from .._codec import Decoder, Parcel, Received
+from .._runtime import Condition, Runtime, portable_context, run_in_thread
 
 
 async def wait_for_device(runtime: Runtime, parcel: Parcel) -> None:
