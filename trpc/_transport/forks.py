@@ -7,9 +7,7 @@ from its peers, and keep its address taken.
 import os
 
 _guarded: dict[tuple[int, int], tuple[int, int]] = {}
-# How many times this process has forked.
-generation = 0
-# Without a system call.
+# This process's id, to be read without a system call.
 pid = os.getpid()
 
 
@@ -31,11 +29,6 @@ def forget(fd: int, owner: object = None) -> None:
     _guarded.pop((fd, id(owner)), None)
 
 
-def _count_fork() -> None:
-    global generation
-    generation += 1
-
-
 def _let_go_in_child() -> None:
     global pid
     pid = os.getpid()
@@ -50,4 +43,4 @@ def _let_go_in_child() -> None:
     _guarded.clear()
 
 
-os.register_at_fork(before=_count_fork, after_in_child=_let_go_in_child)
+os.register_at_fork(after_in_child=_let_go_in_child)

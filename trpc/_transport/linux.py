@@ -15,6 +15,8 @@ _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
 _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
 _MAP_FIXED = 0x10
+_PROT_NONE, _READ_WRITE = 0, mmap.PROT_READ | mmap.PROT_WRITE
+_MREMAP_MAYMOVE, _MREMAP_FIXED = 1, 2
 _SYS_PIDFD_OPEN = 434
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -22,6 +24,8 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 
 is_available = sys.platform == "linux" and hasattr(_libc, "memfd_create")
+if is_available:
+    _libc.mremap.restype = ctypes.c_ssize_t
 
 
 def _checked(result: int) -> int:
@@ -55,10 +59,30 @@ def map_shared(fd: int) -> mmap.mmap:
     uses the memory. So the file is mapped over an anonymous mapping, whose object then unmaps it.
     """
     memory = mmap.mmap(-1, os.fstat(fd).st_size, flags=mmap.MAP_PRIVATE)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
-    _checked(_libc.mmap(address, len(memory), access, flags, fd, 0))
+    flags = mmap.MAP_SHARED | _MAP_FIXED
+    _checked(_libc.mmap(_address_of(memory), len(memory), _READ_WRITE, flags, fd, 0))
     return memory
+
+
+def map_spare(fd: int, size: int) -> int:
+    """The address of a private mapping of a file. With no access, it counts as no memory."""
+    return _checked(_libc.mmap(None, size, _PROT_NONE, mmap.MAP_PRIVATE, fd, 0))
+
+
+def move_spare(spare: int, memory: mmap.mmap) -> None:
+    """Put a spare mapping in the place of `memory`'s, in one step for all threads."""
+    start, size = ctypes.c_void_p(spare), ctypes.c_size_t(len(memory))
+    target = ctypes.c_void_p(_address_of(memory))
+    _checked(_libc.mprotect(start, size, _READ_WRITE))
+    _checked(_libc.mremap(start, size, size, _MREMAP_MAYMOVE | _MREMAP_FIXED, target))
+
+
+def unmap(address: int, size: int) -> None:
+    _checked(_libc.munmap(ctypes.c_void_p(address), ctypes.c_size_t(size)))
+
+
+def _address_of(memory: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
 def open_pidfd(pid: int) -> int | None:

@@ -8,7 +8,6 @@ All of this state belongs to the link's loop.
 
 import ctypes
 import logging
-import mmap
 import os
 import weakref
 from collections.abc import Callable
@@ -20,7 +19,8 @@ from threading import get_ident
 from .._errors import ProtocolError
 from .._limits import LARGE
 from .._runtime import Nursery, Runtime, Task, run_on_loop
-from . import forks, linux
+from . import linux
+from .received_memory import ReceivedMemory
 
 logger = logging.getLogger("trpc")
 
@@ -176,7 +176,7 @@ class Mappings:
 
     def __init__(self, runtime: Runtime, on_return: Callable[[int, bool], None]) -> None:
         self._report: Callable[[int, bool], None] | None = partial(runtime.post, on_return)
-        self._segments: dict[int, mmap.mmap] = {}
+        self._segments: dict[int, ReceivedMemory] = {}
 
     def add(self, number: int, fd: int) -> None:
         try:
@@ -186,7 +186,7 @@ class Mappings:
             # Reading a segment that its sender had shrunk would kill this process.
             if linux.can_shrink(fd):
                 raise ProtocolError("a segment of shared memory is not sealed")
-            self._segments[number] = linux.map_shared(fd)
+            self._segments[number] = ReceivedMemory(fd)
         except (OSError, ValueError) as error:
             raise ProtocolError(f"a segment of shared memory cannot be mapped: {error}") from None
         finally:
@@ -194,16 +194,14 @@ class Mappings:
 
     def view(self, number: int) -> memoryview:
         """For a reader that keeps nothing of it, and returns it itself."""
-        memory = self._segments.get(number)
-        if memory is None:
-            raise ProtocolError("a frame names a segment that was never offered")
-        return memoryview(memory)
+        return memoryview(self._segment(number).memory)
 
     def borrow(self, number: int) -> memoryview:
-        memory = self.view(number)
+        segment = self._segment(number)
+        segment.begin_loan()
         # Every view, array and tensor that is made from this object keeps it alive.
-        loan = (ctypes.c_char * len(memory)).from_buffer(memory)
-        weakref.finalize(loan, self._return, number, forks.generation, os.getpid()).atexit = False
+        loan = (ctypes.c_char * len(segment.memory)).from_buffer(segment.memory)
+        weakref.finalize(loan, self._return, number, segment, os.getpid()).atexit = False
         return memoryview(loan).cast("B")
 
     def forget(self, number: int) -> None:
@@ -214,7 +212,13 @@ class Mappings:
         # The finalizer of an array that a service keeps would keep that service, and so the array.
         self._report = None
 
-    def _return(self, number: int, generation: int, pid: int) -> None:
+    def _segment(self, number: int) -> ReceivedMemory:
+        if (segment := self._segments.get(number)) is None:
+            raise ProtocolError("a frame names a segment that was never offered")
+        return segment
+
+    def _return(self, number: int, segment: ReceivedMemory, pid: int) -> None:
+        segment.end_loan()
         if os.getpid() == pid and (report := self._report) is not None:
-            # A child that was forked meanwhile may still hold the array.
-            report(number, generation == forks.generation)
+            # After a fork the child may still hold the array, so the sender must not write to it.
+            report(number, not segment.is_private)

@@ -293,6 +293,40 @@ def test_a_forked_child_keeps_a_valid_array_that_its_parent_has_dropped(address,
         assert processes.script(_FORKING_RECEIVER, address).wait(PATIENCE) == 0
 
 
+_WRITER_AFTER_A_FORK = """
+    import os, sys, trpc
+    from tests.framework.transport.arrays import holds_only, segment_of
+
+    client = trpc.RPCClient(sys.argv[1])
+    parents, childs = client.make(1).remote(), client.make(1).remote()
+    assert segment_of(parents) and segment_of(childs)
+    parents += 1
+    if sys.argv[2] == "closed":
+        client.close()
+    for value in (3, 4):  # the second fork finds the arrays private already
+        written, tell = os.pipe()
+        if not os.fork():
+            os.read(written, 1)
+            childs += 1
+            os._exit(0 if holds_only(parents, value - 1) and holds_only(childs, 2) else 1)
+        parents += 1
+        os.write(tell, b".")
+        assert os.wait()[1] == 0
+        assert holds_only(parents, value) and holds_only(childs, 1)
+    if sys.argv[2] == "open":
+        del parents, childs
+        assert all(holds_only(client.make(value).remote(), value) for value in range(5, 12))
+"""
+
+
+@pytest.mark.parametrize("client", ["open", "closed"])
+def test_after_a_fork_neither_process_sees_what_the_other_writes(client, address, processes):
+    with trpc.RPCServer(Arrays()) as server:
+        server.bind(address)
+        server.start()
+        assert processes.script(_WRITER_AFTER_A_FORK, address, client).wait(PATIENCE) == 0
+
+
 async def test_cancelled_transfers_give_their_segments_back(address, backend):
     async with (
         trpc.serve(Arrays(), address),
