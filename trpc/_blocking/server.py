@@ -1,7 +1,6 @@
 """RPCServer."""
 
 import threading
-import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Self, Unpack
@@ -57,13 +56,14 @@ class RPCServer:
         return self.__listener.address
 
     def bind(self, address: str = "tcp://127.0.0.1:5555") -> None:
+        """An address that other hosts can reach needs a key, or `insecure=True`."""
         with self.__lock:
             self.__check_not_shut_down()
             if self.__listener is not None:
                 raise RuntimeError(f"this server is already bound to {self.address}")
             numeric = Address.parse(address).look_up()[0]
             if problem := open_bind_problem(numeric, self.__settings):
-                warnings.warn(problem, RuntimeWarning, stacklevel=2)
+                raise ValueError(problem)
             self.__listener = bind(numeric, self.__settings.transport)
 
     def start(self) -> None:
@@ -88,14 +88,11 @@ class RPCServer:
     def register_function(self, func: Callable[..., Any], name: str | None = None) -> None:
         self.__offer([name_function(func, name)])
 
-    def register_instance(self, obj: object = None, *, instance: object = None) -> None:
-        """Offer an object's methods. `instance` is TensorRT-LLM's name for `obj`."""
-        if obj is not None and instance is not None:
-            raise TypeError("register_instance takes one object: give obj or instance, not both")
-        obj = instance if obj is None else obj
+    def register_instance(self, instance: object) -> None:
+        """Offer an object's methods."""
         # A subclass that serves itself must not offer `bind`, `register_function` and the like.
-        own = vars(RPCServer).keys() - {"shutdown"} if isinstance(obj, RPCServer) else ()
-        self.__offer(handler for handler in handlers_of(obj) if handler.name not in own)
+        own = vars(RPCServer).keys() - {"shutdown"} if isinstance(instance, RPCServer) else ()
+        self.__offer(handler for handler in handlers_of(instance) if handler.name not in own)
 
     def shutdown(self) -> None:
         """Stop, and wait until it has. Called from a handler, it returns at once."""

@@ -41,7 +41,7 @@ _CLIENT = """
     anyio.run(main)
 """
 _BINDER = """
-    import anyio, trpc, warnings
+    import anyio, trpc
 
     async def attempt(address, **options):
         try:
@@ -51,11 +51,12 @@ _BINDER = """
             return "refused" if "insecure=True" in str(error) else repr(error)
 
     def bind(address, **options):
-        server = trpc.RPCServer({}, **options)
-        with server, warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            server.bind(address)
-            return "".join("warned" for warning in caught if "no key" in str(warning.message))
+        try:
+            with trpc.RPCServer({}, **options) as server:
+                server.bind(address)
+                return "served"
+        except ValueError as error:
+            return "refused" if "insecure=True" in str(error) else repr(error)
 
     for host in ("0.0.0.0", "*", "192.0.2.1", "127.0.0.1", "localhost"):
         address = f"tcp://{host}:0"
@@ -86,10 +87,11 @@ def test_both_sides_give_up_a_link_that_drops_all_packets_and_the_client_comes_b
     assert client.wait(PATIENCE) == 0
 
 
-def test_an_open_bind_without_a_key_is_refused_by_serve_and_warned_of_by_rpcserver(hosts):
+def test_an_open_bind_without_a_key_is_refused_by_serve_and_by_rpcserver(hosts):
     output = subprocess.check_output(hosts[0].python(_BINDER), text=True, cwd=ROOT)
     expected = []
     for host in ("0.0.0.0", "*", "192.0.2.1", "127.0.0.1", "localhost"):
-        bare = "served" if host in ("127.0.0.1", "localhost") else "refused warned"
-        expected += [f"{host} {bare}", f"{host} key served", f"{host} insecure served"]
+        keyless = "served" if host in ("127.0.0.1", "localhost") else "refused"
+        expected += [f"{host} {keyless} {keyless}"]
+        expected += [f"{host} {option} served served" for option in ("key", "insecure")]
     assert [line.strip() for line in output.splitlines()] == expected
