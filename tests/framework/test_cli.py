@@ -174,8 +174,8 @@ def test_integers_have_no_limit_and_bytes_go_both_ways(run, served):
     assert run("call", served, "kind", '{"$bytes": "AP8="}')[1] == '"bytes"\n'
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_an_argument_may_come_from_a_file_however_it_was_saved(run, served, tmp_path, encoding):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_an_argument_may_come_from_a_file_of_utf_8(run, served, tmp_path, encoding):
     (path := tmp_path / "value.json").write_bytes('{\r\n"é": 1\r\n}\r\n'.encode(encoding))
     assert run("call", served, "echo", f"x=@{path}")[1] == '[[], {"x": {"é": 1}}]\n'
 
@@ -208,11 +208,12 @@ def test_input_lines_are_answered_as_they_come_and_need_not_end(served, processe
 @pytest.mark.parametrize(
     ("data", "status", "output"),
     [
-        ("1\r\n\r\n2".encode("utf-16"), 0, b"2\n4\n"),
+        (b"1\r\n\r\n2", 0, b"2\n4\n"),
+        ("1\n".encode("utf-16"), 1, b"trpc: line 1 of standard input is not UTF-8"),
         (b"\xef\xbb\xbf1\noops\n", 1, b"trpc: line 2 of standard input is not JSON"),
     ],
 )
-def test_input_lines_are_read_however_saved_and_a_bad_one_is_named(served, data, status, output):
+def test_input_lines_are_read_as_utf_8_and_a_bad_one_is_named(served, data, status, output):
     call = subprocess.run([*TRPC, "call", served, "double", "-"], input=data, capture_output=True)
     assert call.returncode == status
     assert (call.stderr if status else call.stdout).startswith(output)

@@ -225,25 +225,15 @@ def test_an_empty_or_senseless_key_is_never_taken_for_no_key(key, error, make_ad
         assert "1234" not in str(caught.value)
 
 
-@pytest.mark.parametrize("line_end", ["", "\n", "\r\n", " \r\n  "])
-@pytest.mark.parametrize(
-    ("mark", "encoding"),
-    [
-        (b"", "utf-8"),
-        (codecs.BOM_UTF8, "utf-8"),
-        (codecs.BOM_UTF16_LE, "utf-16-le"),
-        (codecs.BOM_UTF16_BE, "utf-16-be"),
-    ],
-)
-def test_a_key_file_means_the_same_key_however_an_editor_saved_it(
-    mark, encoding, line_end, tmp_path
-):
-    (path := tmp_path / "key").write_bytes(mark + f"clé secrète{line_end}".encode(encoding))
+@pytest.mark.parametrize("line_end", ["", "\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_key_loses_a_utf_8_mark_and_a_final_line_end(encoding, line_end, tmp_path):
+    (path := tmp_path / "key").write_bytes(f"clé secrète{line_end}".encode(encoding))
     assert trpc.read_key(path) == "clé secrète".encode()
 
 
-def test_a_key_file_of_random_bytes_is_read_as_it_is(tmp_path):
-    for key in (b"\xff\xfe\x00\xd8\x01", b" \n\0\x80 "):
+def test_any_other_bytes_of_a_key_file_are_read_as_they_are(tmp_path):
+    for key in (b"\xff\xfe\x00\xd8\x01", b" \n\0\x80 ", b"text ", "text".encode("utf-16")):
         (path := tmp_path / "key").write_bytes(key)
         assert trpc.read_key(str(path)) == key
 
@@ -261,9 +251,7 @@ def test_read_key_takes_the_file_then_the_variable_then_none(tmp_path, monkeypat
     assert trpc.read_key() is None
 
 
-@pytest.mark.parametrize(
-    "content", [b"", b"\r\n", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, bytes(1 << 17)], ids=len
-)
+@pytest.mark.parametrize("content", [b"", b"\r\n", codecs.BOM_UTF8, bytes(1 << 17)], ids=len)
 def test_an_empty_or_vast_key_file_is_refused_by_name(content, tmp_path):
     (path := tmp_path / "key").write_bytes(content)
     with pytest.raises(ValueError, match=str(path)):

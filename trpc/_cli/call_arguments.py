@@ -1,7 +1,5 @@
 """From the words of a command line to a call's arguments."""
 
-import codecs
-import io
 import json
 import sys
 from collections.abc import Iterator
@@ -54,9 +52,11 @@ def _value(text: str) -> Any:
         return text
 
 
-def _parse(document: str | bytes, source: str) -> Any:
+def _parse(document: bytes, source: str) -> Any:
     try:
-        return from_json(document)
+        return from_json(document.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{source} is not UTF-8; convert it to that") from error
     except json.JSONDecodeError as error:
         line = f"line {error.lineno}, " if error.lineno > 1 else ""
         raise ValueError(
@@ -68,12 +68,7 @@ def _parse(document: str | bytes, source: str) -> Any:
 
 def _input_lines() -> Iterator[Any]:
     # Not sys.stdin: Python aborts at exit if a thread is still blocked in that.
-    raw = io.BufferedReader(io.FileIO(0, closefd=False))
-    is_wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    with io.TextIOWrapper(raw, "utf-16" if is_wide else "utf-8-sig") as lines:
-        try:
-            for number, line in enumerate(lines, 1):
-                if line.strip():
-                    yield _parse(line.rstrip(), f"line {number} of standard input")
-        except UnicodeError as error:
-            raise ValueError("standard input is neither UTF-8 nor UTF-16; convert it") from error
+    with open(0, "rb", closefd=False) as lines:
+        for number, line in enumerate(lines, 1):
+            if line.strip():
+                yield _parse(line.rstrip(), f"line {number} of standard input")

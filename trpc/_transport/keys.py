@@ -54,7 +54,7 @@ class Key:
 def read_key(path: str | os.PathLike[str] | None = None) -> bytes | None:
     """The key in a file or, without one, in the variable TRPC_KEY. None if there is neither.
 
-    A byte-order mark and a final line end are no part of the key, nor is blank space after text.
+    The key is those bytes, less UTF-8's byte-order mark and a final line end.
     """
     if path is None:
         source, key = "TRPC_KEY", os.environb.get(b"TRPC_KEY")
@@ -66,14 +66,7 @@ def read_key(path: str | os.PathLike[str] | None = None) -> bytes | None:
             key = file.read(_LONGEST_KEY_FILE + 1)
         if len(key) > _LONGEST_KEY_FILE:
             raise ValueError(f"{source} is over {_LONGEST_KEY_FILE} bytes; is it the right file?")
-    if key.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        # What PowerShell's `>` writes. Random bytes that only begin like it stay as they are.
-        text = key.decode("utf-16", "replace")
-        if text.encode("utf-16-le" if key[0] == 0xFF else "utf-16-be") == key[2:]:
-            key = text.encode()
     key = key.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")
-    if key.decode(errors="replace").encode() == key:  # text: cmd.exe's `echo` adds a space
-        key = key.rstrip()
     if not key:
         raise ValueError(f"{source} is empty; put a secret in it")
     return key
