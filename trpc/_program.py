@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
@@ -95,13 +96,23 @@ async def _open_service(
     if thread is None:
         service = make_service()
     else:
-        job = ThreadJob(make_service)
+        job = ThreadJob(lambda: (make_service(), _current_gpu()))
         thread.submit(job.run_and_finish)
         await job.wait(current_runtime())
-        service = job.result()
+        service, gpu = job.result()
+        # Each thread has a current GPU of its own. The factory's choice must hold on this one too,
+        # for tensor_device="cuda" and for `async def` handlers.
+        if gpu:
+            sys.modules["torch"].cuda.set_device(gpu)
     if isinstance(service, AbstractAsyncContextManager):
         return await stack.enter_async_context(service)
     return await service if isawaitable(service) else service
+
+
+def _current_gpu() -> int:
+    """This thread's. Choosing a GPU initializes CUDA; asking would do so too, and take seconds."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return int(cuda.current_device()) if cuda and cuda.is_initialized() else 0
 
 
 def _receive_sigterm(forks: _SignalsOfForks, stack: AsyncExitStack) -> AsyncIterator[int]:
