@@ -5,7 +5,6 @@ look at both: `basicConfig` does nothing if the root logger has a handler, and `
 the handlers that it finds. So the forwarding wraps methods of `Logger`, where no set-up sees it.
 """
 
-import inspect
 import logging
 import os
 import sys
@@ -84,9 +83,7 @@ def forward(parents_levels: Mapping[str, int], send: Callable[[Fields], None]) -
     def basic_config_if_asked(**options: Any) -> None:
         # `logging.info` and its kin call this when there is no handler, so that their record is
         # not lost. That is not the child's own set-up, and the record goes to the parent.
-        frame = inspect.currentframe()
-        is_implicit = frame and frame.f_back and frame.f_back.f_globals is vars(logging)
-        if _forwarder is None or not is_implicit:
+        if _forwarder is None or sys._getframe(1).f_globals is not vars(logging):
             basic_config(**options)
 
     logging.Logger.getEffectiveLevel = effective_level  # type: ignore[method-assign, assignment]

@@ -26,8 +26,9 @@ MainScript = dict[str, str | None]
 
 def _main_namespace() -> Mapping[str, Any]:
     registered = vars(sys.modules["__main__"])
-    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
-    mains = [frame.f_globals for frame in frames if frame.f_globals.get("__name__") == "__main__"]
+    # No frame is kept: this one would then hold itself, and with it its callers' large arguments.
+    namespaces = [frame.f_globals for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    mains = [namespace for namespace in namespaces if namespace.get("__name__") == "__main__"]
     # `python -m cProfile app.py` is itself the main module, and runs the script inside.
     return mains[0] if mains and mains[-1] is registered else registered
 
