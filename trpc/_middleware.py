@@ -10,7 +10,16 @@ from ._runtime import interruptible
 class Request:
     """A call, as middleware sees it. Change `args`, `kwargs` and `metadata` before `proceed`."""
 
-    __slots__ = ("_item_hooks", "_method", "_side", "_streaming", "args", "kwargs", "metadata")
+    __slots__ = (
+        "_address",
+        "_item_hooks",
+        "_method",
+        "_side",
+        "_streaming",
+        "args",
+        "kwargs",
+        "metadata",
+    )
 
     def __init__(
         self,
@@ -20,10 +29,12 @@ class Request:
         kwargs: dict[str, Any],
         metadata: dict[str, Any],
         streaming: bool,
+        address: str,
     ) -> None:
         self.args = args
         self.kwargs = kwargs
         self.metadata = metadata
+        self._address = address  # the server's, or the name of a pool or a group
         self._side = side
         self._method = method
         self._streaming = streaming

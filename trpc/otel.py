@@ -1,6 +1,7 @@
 """OpenTelemetry spans for calls and streams. It needs the extra `otel`."""
 
 from collections.abc import Awaitable, Callable
+from functools import lru_cache
 from typing import Any
 
 try:
@@ -13,6 +14,7 @@ except ModuleNotFoundError as error:
 
 from ._codec.tags import type_name
 from ._middleware import Request
+from ._transport import Address
 
 __all__ = ["Tracing"]
 
@@ -48,8 +50,23 @@ class Tracing:
             context.detach(token)
 
     def _start_span(self, request: Request, kind: trace.SpanKind) -> Any:
-        attributes = {"rpc.system.name": "trpc", "rpc.method": request.method}
+        attributes: dict[str, str | int] = {"rpc.system.name": "trpc", "rpc.method": request.method}
+        attributes |= _server_attributes(request._address)
         return self._tracer.start_as_current_span(request.method, kind=kind, attributes=attributes)
+
+
+@lru_cache(maxsize=256)
+def _server_attributes(address: str) -> dict[str, str | int]:
+    try:
+        parsed = Address.parse(address)
+    except ValueError:  # a pool or a group: the conventions let any text name a set of servers
+        return {"server.address": address}
+    attributes: dict[str, str | int] = {"server.address": parsed.place}
+    if parsed.scheme == "tcp":
+        attributes |= {"server.port": parsed.port, "network.transport": "tcp"}
+    elif parsed.scheme in ("unix", "ipc"):
+        attributes["network.transport"] = "unix"
+    return attributes
 
 
 async def _observe(

@@ -111,7 +111,7 @@ def outline(line):
 
 
 async def test_spans_of_concurrent_calls_and_streams_nest_across_processes(
-    backend, traced, recorder
+    backend, served, traced, recorder
 ):
     methods = ["in_task", "in_thread", "stream_in_task", "stream_in_thread"]
 
@@ -133,9 +133,26 @@ async def test_spans_of_concurrent_calls_and_streams_nest_across_processes(
         inside = (f"inside {method}", "INTERNAL")
         assert outline(line) == [(method, "CLIENT"), (method, "SERVER"), inside]
         items = {"trpc.items": 2} if method.startswith("stream") else {}
+        server = {"server.address": served.removeprefix("unix://"), "network.transport": "unix"}
         for span in line[:2]:
-            assert span["attributes"] == {"rpc.system.name": "trpc", "rpc.method": method} | items
+            call = {"rpc.system.name": "trpc", "rpc.method": method}
+            assert span["attributes"] == call | server | items
             assert span["end_time"] >= line[2]["end_time"]
+
+
+async def test_spans_name_the_host_and_port_of_a_server_or_else_its_pool(recorder):
+    middleware, service = [Tracing(recorder.provider)], {"ping": anyio.lowlevel.checkpoint}
+    async with trpc.serve(service, "tcp://127.0.0.1:0", middleware=middleware) as server:
+        for block in (
+            trpc.connect(server.address, middleware=middleware),
+            trpc.pool([server.address], name="pingers", middleware=middleware),
+        ):
+            async with block as client:
+                await client.ping()
+    names = "server.address", "server.port", "network.transport"
+    found = [tuple(map(span["attributes"].get, names)) for span in recorder.spans()]
+    host = "127.0.0.1", int(server.address.rpartition(":")[2]), "tcp"
+    assert found == [host, host, host, ("the pool of pingers", None, None)]
 
 
 def test_spans_nest_from_the_blocking_verbs(served, recorder):

@@ -262,7 +262,8 @@ class Caller:
             await wait_for_device(self.runtime, payload)
             call.args, call.kwargs, call.metadata = self.channel.copy_arguments(call, payload)
         arguments = list(call.args), dict(call.kwargs), dict(call.metadata or {})
-        request = Request("client", call.method, *arguments, call.mode == Mode.STREAM)
+        is_stream = call.mode == Mode.STREAM
+        request = Request("client", call.method, *arguments, is_stream, self.channel.address)
         call.spent_sources = []
 
         def proceed() -> Awaitable[Any]:

@@ -252,7 +252,15 @@ class ServerCall:
 
     async def _intercept(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         handler = self.handler
-        request = Request("server", handler.name, args, kwargs, self.metadata, handler.is_stream)
+        request = Request(
+            "server",
+            handler.name,
+            args,
+            kwargs,
+            self.metadata,
+            handler.is_stream,
+            self.dispatcher.address,
+        )
         self._take("start")  # middleware may have effects too
         return await run_chain(self.dispatcher.middleware, request, partial(self._proceed, request))
 
