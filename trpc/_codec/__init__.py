@@ -4,19 +4,19 @@ from .cbor import load_cbor
 from .decoder import Decoder, Received, pin_device
 from .encoder import Encoder
 from .exceptions import RemoteException
-from .parcel import Block, Parcel, allocate
+from .parcel import Parcel, SharedBuffer, allocate
 from .registry import register
 from .signatures import Admitted
 from .unregistered import Unregistered
 
 __all__ = [
     "Admitted",
-    "Block",
     "Decoder",
     "Encoder",
     "Parcel",
     "Received",
     "RemoteException",
+    "SharedBuffer",
     "Unregistered",
     "allocate",
     "load_cbor",

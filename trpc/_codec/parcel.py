@@ -15,7 +15,7 @@ _HEAP_LIMIT = 8 * MIB
 CHEAPER_TO_COPY = 8 * KIB
 
 
-class Block(Protocol):
+class SharedBuffer(Protocol):
     """Memory that the peer can read."""
 
     @property
@@ -97,10 +97,10 @@ class Parcel:
         "_borrowed",
         "_pieces",
         "_size",
-        "block",
         "body",
         "data_size",
         "needs_device",
+        "shared",
         "streams",
     )
 
@@ -113,7 +113,7 @@ class Parcel:
         self.body = body
         self.data_size = 0
         self.streams = streams or []
-        self.block: Block | None = None
+        self.shared: SharedBuffer | None = None
         # Whether reading it would wait for a GPU, which an event loop must leave to a thread.
         self.needs_device = False
         self._pieces: list[memoryview | Borrowed] = []
@@ -182,7 +182,7 @@ class Parcel:
             source = piece[:]
             _copy(target[offset : (offset := offset + len(source))], source)
 
-    def snapshot(self, share: Callable[[int], Block | None] | None = None) -> None:
+    def snapshot(self, share: Callable[[int], SharedBuffer | None] | None = None) -> None:
         """Stop depending on the sender's memory. With `share`, this copy may be the only one."""
         if not self._borrowed:
             return
@@ -197,9 +197,9 @@ class Parcel:
             self._borrowed = [piece for piece in self._borrowed if piece.wait]
             return
         if share and (self._size > LARGE or self.data_size >= WORTH_SHARING):
-            self.block = share(self._size)
-        if self.block is not None or self._size > LARGE:
-            copy = allocate(self._size) if self.block is None else self.block.view[: self._size]
+            self.shared = share(self._size)
+        if self.shared is not None or self._size > LARGE:
+            copy = allocate(self._size) if self.shared is None else self.shared.view[: self._size]
             self.copy_at_once(copy)
         else:
             copy = memoryview(b"".join([piece[:] for piece in self._pieces]))

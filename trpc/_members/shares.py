@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
-from .._codec import Block, Encoder, Parcel
+from .._codec import Encoder, Parcel, SharedBuffer
 from .._errors import RPCEncodeError
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ class Shares(Parcel):
     def __len__(self) -> int:
         return sum(map(len, self._distinct))
 
-    def snapshot(self, share: Callable[[int], Block | None] | None = None) -> None:
+    def snapshot(self, share: Callable[[int], SharedBuffer | None] | None = None) -> None:
         for part in self._distinct:
             if isinstance(part, Parcel):
                 part.snapshot()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from .._codec import Block, Parcel
+from .._codec import Parcel, SharedBuffer
 from .._errors import ProtocolError
 from .._limits import KIB, LARGE, MIB, WORTH_SHARING
 from .messages import ABANDON, BULK, CHUNK, ITEM, ITEMS, pack_frame
@@ -19,9 +19,9 @@ _MESSAGES_PER_FRAME = 256
 class Carrier(Protocol):
     """A link's way to attach memory to a frame, if it has one."""
 
-    def share(self, size: int) -> Block | None: ...
+    def share(self, size: int) -> SharedBuffer | None: ...
 
-    def carries(self, block: Block) -> bool: ...
+    def carries(self, shared: SharedBuffer) -> bool: ...
 
 
 @dataclass(slots=True)
@@ -48,14 +48,14 @@ class Outbox:
         # The ids whose large payloads `take` has read to the end. The driver empties it.
         self.read_ids: deque[int] = deque()
         self._carrier = carrier
-        self._frames: list[tuple[bytes, Block | None]] = []
+        self._frames: list[tuple[bytes, SharedBuffer | None]] = []
         self.messages: list[list[Any]] = []
         self._tail: list[bytes | memoryview] = []
         self._frame_size = 0
         self._chunk_bytes = 0
         self._queue: deque[_Queued] = deque()
         self._queued_ids: Counter[int | None] = Counter()
-        self._attachment: Block | None = None
+        self._attachment: SharedBuffer | None = None
 
     def put(self, message: list[Any], size: int = 0) -> None:
         """Send a message at once."""
@@ -84,8 +84,8 @@ class Outbox:
         elif payload.data_size >= WORTH_SHARING and self._put_shared(message, payload):
             return
         else:
-            # A block is used again once its parcel has gone.
-            data = payload.data_view() if payload.block is None else payload.data()
+            # A shared buffer is used again once its parcel has gone.
+            data = payload.data_view() if payload.shared is None else payload.data()
             message[2:4] = payload.body, len(data)
         self.small_bytes += size
         if self._queue and message[1] in self._queued_ids:
@@ -144,7 +144,7 @@ class Outbox:
         self.small_bytes -= small
         self.large_bytes -= large
 
-    def take(self, may_copy: bool = True) -> list[tuple[bytes, Block | None]]:
+    def take(self, may_copy: bool = True) -> list[tuple[bytes, SharedBuffer | None]]:
         """The frames that can go now, each with its attachment."""
         if (self._queue or self.copying) and (may_copy or not self.copying):
             self.copying = False
@@ -160,15 +160,15 @@ class Outbox:
         """Send a small payload's data in shared memory, if that can be done at once."""
         if message[1] in self._queued_ids:
             return False
-        block = parcel.block
-        if block is None or not self._carrier.carries(block):
-            if (block := self._carrier.share(len(parcel))) is None:
+        shared = parcel.shared
+        if shared is None or not self._carrier.carries(shared):
+            if (shared := self._carrier.share(len(parcel))) is None:
                 return False
-            parcel.copy_at_once(block.view)
+            parcel.copy_at_once(shared.view)
         message[2:4] = parcel.body, -parcel.data_size
         self.small_bytes += len(parcel)
         self.messages.append(message)
-        self._attachment = block
+        self._attachment = shared
         self._seal()
         return True
 
@@ -195,15 +195,15 @@ class Outbox:
 
     def _transfer(self, head: _Queued, parcel: Parcel) -> Iterator[None]:
         """Send a large payload ahead of its message, pausing wherever others must have a turn."""
-        block = parcel.block
-        if block is None and (block := self._carrier.share(len(parcel))) is not None:
-            for _ in parcel.copy_into(block.view):
+        shared = parcel.shared
+        if shared is None and (shared := self._carrier.share(len(parcel))) is not None:
+            for _ in parcel.copy_into(shared.view):
                 self.copying = True
                 yield
-        if block is not None and self._carrier.carries(block):
+        if shared is not None and self._carrier.carries(shared):
             if self.messages:
                 self._seal()
-            self._attachment = block
+            self._attachment = shared
             self.messages.append([BULK, parcel.data_size, len(parcel.body), True])
             return
         head.announced = True

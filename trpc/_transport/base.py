@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .._codec import Block
+from .._codec import SharedBuffer
 from .._runtime import Nursery, Runtime
 from .keys import Key
 
@@ -43,7 +43,7 @@ class Link(ABC):
         """
 
     @abstractmethod
-    def send(self, frame: bytes, attachment: Block | None = None) -> None:
+    def send(self, frame: bytes, attachment: SharedBuffer | None = None) -> None:
         """Write what fits, and queue the rest. The protocol's credit is what bounds the queue."""
 
     async def drain(self) -> None:  # noqa: B027 (most links take all at once)
@@ -58,11 +58,11 @@ class Link(ABC):
             self.is_closed = True
             self._release()
 
-    def share(self, size: int) -> Block | None:
+    def share(self, size: int) -> SharedBuffer | None:
         """Memory that can be attached to a frame, if there is any. Any thread may ask."""
         return None
 
-    def carries(self, block: Block) -> bool:
+    def carries(self, shared: SharedBuffer) -> bool:
         return False
 
 

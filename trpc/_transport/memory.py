@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from itertools import count
 
-from .._codec import Block
+from .._codec import SharedBuffer
 from .._limits import check_seconds
 from .._runtime import Condition, Nursery, Runtime, Task, Waiter, protected
 from .address import Address
@@ -79,7 +79,7 @@ class _MemoryLink(Link):
             raise ConnectionResetError("the link was closed or cut")
         return [(frame, None)]
 
-    def send(self, frame: bytes, attachment: Block | None = None) -> None:
+    def send(self, frame: bytes, attachment: SharedBuffer | None = None) -> None:
         if not self.is_closed:
             self.peer._expect(frame, self._network.delay)
 

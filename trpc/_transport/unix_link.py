@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
-from .._codec import Block
+from .._codec import SharedBuffer
 from .._errors import ProtocolError
 from .._limits import KIB, MAX_FRAME_SIZE
 from .._runtime import Nursery, Runtime, Task
@@ -98,13 +98,13 @@ class UnixLink(Link):
             await self._writable.wait()
             self._write_unsent()
 
-    def share(self, size: int) -> Block | None:
+    def share(self, size: int) -> SharedBuffer | None:
         return None if self._pool is None else self._pool.lease(size)
 
-    def carries(self, block: Block) -> bool:
-        return isinstance(block, Lease) and block.pool is self._pool
+    def carries(self, shared: SharedBuffer) -> bool:
+        return isinstance(shared, Lease) and shared.pool is self._pool
 
-    def send(self, frame: bytes, attachment: Block | None = None) -> None:
+    def send(self, frame: bytes, attachment: SharedBuffer | None = None) -> None:
         header, self._held_returns = self._held_returns, b""
         if attachment is not None and not self.is_closed:
             assert isinstance(attachment, Lease)

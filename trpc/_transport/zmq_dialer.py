@@ -10,7 +10,7 @@ from typing import Any
 
 import zmq
 
-from .._codec import Block
+from .._codec import SharedBuffer
 from .._errors import RPCAuthError
 from .._runtime import Nursery, Runtime, Task, run_in_thread
 from . import forks
@@ -89,7 +89,7 @@ class _DealerLink(Link):
             raise self._end
         return arrivals
 
-    def send(self, frame: bytes, attachment: Block | None = None) -> None:
+    def send(self, frame: bytes, attachment: SharedBuffer | None = None) -> None:
         if self._receiver.is_closed:
             return
         try:

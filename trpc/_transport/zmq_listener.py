@@ -16,7 +16,7 @@ from typing import Any
 import zmq
 from zmq.utils import z85
 
-from .._codec import Block
+from .._codec import SharedBuffer
 from .._runtime import Condition, Nursery, Runtime, Task
 from . import forks
 from .address import Address
@@ -76,7 +76,7 @@ class _RouterLink(Link):
             raise ConnectionResetError("the client has gone, or fallen silent")
         return arrivals
 
-    def send(self, frame: bytes, attachment: Block | None = None) -> None:
+    def send(self, frame: bytes, attachment: SharedBuffer | None = None) -> None:
         if not self.is_closed:
             self._listener.send(self, frame)
 
