@@ -3,9 +3,22 @@
 import functools
 import inspect
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 MARK = "__trpc_endpoint__"
+BATCHED = "__trpc_batched__"
+
+
+class BatchOptions(NamedTuple):
+    max_size: int
+    max_wait: float
+    idempotent: bool
+
+
+def batch_options(function: object) -> BatchOptions | None:
+    """What `@trpc.batched` was given, also for a function that wraps a batched one."""
+    options = getattr(function, BATCHED, None)
+    return options if isinstance(options, BatchOptions) else None
 
 
 def _function_of(attribute: Any) -> Any:

@@ -72,7 +72,7 @@ async def serve_until_stopped(
     """
     forks = None if grace is None else _SignalsOfForks()
     async with AsyncExitStack() as stack:
-        thread = OneThread() if one_thread else None
+        thread = stack.enter_context(OneThread()) if one_thread else None
         service = await _open_service(make_service, thread, stack)
         torch_modes = TorchModes()
         signals = None if forks is None else _receive_sigterm(forks, stack)

@@ -3,6 +3,7 @@
 import functools
 import queue
 import threading
+from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
@@ -161,9 +162,30 @@ async def test_max_wait_counts_from_the_oldest_item_and_a_full_batch_waits_no_mo
     assert seen == [(10, [0, 1]), (14, [2, 3, 4])]
 
 
+class Table:
+    """As a DataFrame is: its length counts its rows, and iterating gives its columns' names."""
+
+    shape = (1, 1)
+
+    def __len__(self):
+        return 1
+
+    def __iter__(self):
+        return iter(["label"])
+
+
 @pytest.mark.parametrize(
     ("results", "message"),
-    [([1, 2], "list of length 2 for a batch of 1"), (None, "not NoneType"), ("a", "not str")],
+    [
+        ([1, 2], "list of length 2 for a batch of 1"),
+        (None, "not NoneType"),
+        ("a", "not str"),
+        ({"label": [1]}, "not dict"),
+        ({"label": [1]}.keys(), "not dict_keys"),
+        (namedtuple("Scores", "values")([1]), "not Scores"),
+        (Table(), "not Table"),
+        (numpy.array(1), "not ndarray"),
+    ],
 )
 async def test_a_result_of_the_wrong_length_or_kind_is_an_error_that_says_so(results, message):
     async with joined({"bad": trpc.batched()(lambda items: results)}) as client:

@@ -58,6 +58,19 @@ def _stand_in_class(base: Any) -> type[RemoteException]:
     return type(RemoteException.__name__, (RemoteException, base), members)
 
 
+def without_state(error: BaseException, message: str) -> BaseException:
+    """One of the same class that holds only `message`, or a stand-in if none can be made."""
+    cls, base = type(error), _built_in_base(type(error))
+    if isinstance(error, RemoteException):
+        return _stand_in(error.type_name, message, base.__name__)
+    try:
+        blank: BaseException = base.__new__(cls)
+    except TypeError:  # a class that is written in C or Rust
+        return _stand_in(type_name(cls), message, base.__name__)
+    blank.args = (message,)
+    return blank
+
+
 def text_of(error: BaseException) -> str:
     try:
         return str(error)

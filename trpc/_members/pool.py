@@ -144,7 +144,11 @@ class Pool(Supervisor):
         elif isinstance(error, RPCConnectionLost | RPCCancelled) and call.state != "done":
             runs += error.may_have_run
             call.note_queued(False)
-            may_run_again = call.method in self._idempotent and runs < _MOST_RUNS
+            is_idempotent = call.method in self._idempotent or (
+                attempt.connection is not None
+                and attempt.connection.session.offer.method(call.method).is_idempotent
+            )
+            may_run_again = is_idempotent and runs < _MOST_RUNS
             # An upload that has begun cannot be read again.
             if (may_run_again or not runs) and not attempt.upload_ids:
                 self._route(call, runs)

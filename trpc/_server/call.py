@@ -7,6 +7,9 @@ task. A plain one runs in a thread, and the task waits for it.
 A thread cannot be interrupted. So a cancelled call's task goes on waiting for its thread, which
 keeps its place among the server's calls, and answers when that returns. Only a server that has
 shut down leaves a thread behind. Middleware that stops waiting for a thread answers at once.
+
+A result is read before its thread runs anything else, which might change it. Without middleware,
+the thread encodes it. Middleware gets a copy, or else the thread waits until the result is encoded.
 """
 
 import inspect
@@ -16,12 +19,13 @@ import operator
 from collections.abc import Callable, Iterator
 from contextvars import copy_context
 from functools import partial
-from threading import get_ident
-from typing import Any, Literal
+from threading import Thread, get_ident
+from typing import Any, Literal, Protocol
 
 import anyio
 
 from .._codec import Parcel
+from .._codec.copying import NoCheapCopy, copy_cheaply, copy_result
 from .._connection.base import COPIED_AT_ONCE, Connection
 from .._connection.devices import wait_for_device
 from .._connection.failures import describe, failed_after_items, invites_retry, summarize, timed_out
@@ -35,6 +39,7 @@ from .._served import served
 from .dispatcher import Dispatcher
 from .endpoints import Handler
 from .peer import Peer
+from .workers import Hold
 
 logger = logging.getLogger("trpc")
 
@@ -59,6 +64,10 @@ _NO_METADATA: dict[str, Any] = {}
 
 class _ThreadExit(RuntimeError):
     """Carries a thread's SystemExit or the like, which a task would take to be meant for it."""
+
+
+class _OnAThread(Protocol):
+    thread: Thread | None
 
 
 def _streams_in(value: object) -> Iterator[Stream[Any]]:
@@ -99,6 +108,9 @@ class ServerCall:
     activity: object = None
     task: Task | None = None
     inlets: tuple[Inlet, ...] = ()
+    #: The batch that its handler waits for.
+    batch: _OnAThread | None = None
+    _hold: Hold | None = None
     _jobs: tuple[ThreadJob[Any], ...] = ()
     _is_queued = False
     #: How many calls of `proceed` middleware has begun, and how many of them have ended.
@@ -210,15 +222,6 @@ class ServerCall:
             self.task = self.activity = None
             self._jobs = ()
 
-    async def run_batch(self, function: Callable[[], Any]) -> Any:
-        """On a worker thread. Others depend on it, so this call's cancellation does not count."""
-        workers, runtime = self.dispatcher.workers, self.dispatcher.runtime
-        await workers.reserve(self._connection, self.handler.name)
-        job = workers.start_function(partial(portable_context().run, function), self)
-        self._jobs += (job,)
-        await job.see_through(runtime)
-        return job.result()
-
     def _take(self, step: Step) -> bool:
         state = _NEXT_STATE[self.state].get(step)
         self.state = state or self.state
@@ -242,12 +245,16 @@ class ServerCall:
             return describe(Code.ENCODE, f"the server {error}", error.cause)
         del payload, streams
         if self.dispatcher.middleware:
-            outcome = self._encode(await self._intercept(list(args), dict(kwargs)))
-        elif self.handler.is_threaded:
+            try:
+                outcome = self._encode(await self._intercept(list(args), dict(kwargs)))
+                return self._secure(outcome, args, kwargs)
+            finally:
+                if self._hold is not None:
+                    self._hold.release()
+        if self.handler.is_threaded:
             # It is encoded in the thread, whose next handler might otherwise change it first.
             return await self._invoke_in_thread(partial(self._answer_plainly, args, kwargs))  # type: ignore[no-any-return]
-        else:
-            outcome = self._encode(await self._invoke(args, kwargs))
+        outcome = self._encode(await self._invoke(args, kwargs))
         return self._secure(outcome, args, kwargs)
 
     async def _intercept(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -277,7 +284,7 @@ class ServerCall:
         self._attempts_begun += 1
         try:
             if self.handler.is_threaded:
-                return await self._invoke_in_thread(partial(self._call_plainly, *arguments))
+                return await self._invoke_for_middleware(*arguments)
             return await self._invoke(*arguments)
         except Exception as error:
             if self._has_sent_items() and invites_retry(error):
@@ -311,7 +318,21 @@ class ServerCall:
             raise RPCStreamingError("another attempt ended halfway through a large item")
         return None
 
-    async def _invoke_in_thread(self, function: Callable[[], Any]) -> Any:
+    async def _invoke_for_middleware(
+        self, args: list[Any], kwargs: dict[str, Any], transform: _Transform
+    ) -> Any:
+        if self._hold is not None:
+            self._hold.release()  # this attempt may need the thread of the one before it
+        hold = self._hold = Hold()
+        try:
+            function = partial(self._call_for_middleware, hold, args, kwargs, transform)
+            return await self._invoke_in_thread(function, hold)
+        except BaseException:
+            hold.is_awaited = False
+            hold.release()
+            raise
+
+    async def _invoke_in_thread(self, function: Callable[[], Any], hold: Hold | None = None) -> Any:
         workers, name = self.dispatcher.workers, self.handler.name
         function = partial(portable_context().run, function)
         if self.handler.is_stream:
@@ -329,7 +350,7 @@ class ServerCall:
             if self._is_queued:
                 self._report_queued(False)
             self._start()
-            job = workers.start_function(function, self)
+            job = workers.start_function(function, self, hold)
         del function
         self._jobs += (job,)
         await job.wait(self.dispatcher.runtime)
@@ -350,6 +371,17 @@ class ServerCall:
         generator = run(partial(self.handler.function, *args, **kwargs))
         self._outlet.pump_in_thread(generator, transform, run)
         return None
+
+    def _call_for_middleware(
+        self, hold: Hold, args: list[Any], kwargs: dict[str, Any], transform: _Transform
+    ) -> Any:
+        result = self._call_plainly(args, kwargs, transform)
+        try:
+            return copy_cheaply(result)
+        except NoCheapCopy:
+            hold.is_needed = not hold.is_released
+        # An attempt that runs beside a later one has no hold, and middleware may want its result.
+        return copy_result(result) if hold.is_awaited and not hold.is_needed else result
 
     def _report_queued(self, is_queued: bool) -> None:
         """Now, since the caller's own timer will end the call before our answer could say so."""

@@ -10,8 +10,13 @@ from .._runtime import Condition, Nursery
 from .endpoints import Handler
 from .workers import Workers
 
+# Of the servers that run in this process, so that a background task's batch can find its own.
+open_dispatchers: "dict[Dispatcher, None]" = {}
+
 
 def _method_of(handler: Handler) -> Method:
+    if (options := handler.batching) is not None and not handler.is_stream:
+        return Method(Kind.BATCHED, options.max_size, options.max_wait, options.idempotent)
     if handler.is_stream:
         return Method(Kind.GENERATOR if handler.is_threaded else Kind.ASYNC_GENERATOR)
     return Method(Kind.FUNCTION if handler.is_threaded else Kind.COROUTINE)
@@ -29,6 +34,7 @@ class Dispatcher:
         self.middleware = tuple(settings.middleware)
         self.handlers: dict[str, Handler] = {}
         self.workers = Workers(self.runtime, settings)
+        self.batch_count = 0  # of the tasks that run a batch
         # These three are set at once by whoever stops the server, in any thread or in a signal
         # handler. So no call starts, or passes for finished, before the loop has acted on them.
         self.refusal: Failure | None = None  # the answer to every new call and client

@@ -15,7 +15,7 @@ from types import MappingProxyType, ModuleType
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
 
 from .._limits import MAX_METHOD_NAME
-from .._methods import MARK, offered_by, offered_in
+from .._methods import MARK, batch_options, offered_by, offered_in
 from .endpoint_type import Endpoint
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ def endpoints(service: object, *, marked_only: bool = False) -> dict[str, Callab
 class Handler:
     """An offered function, and what kind it is."""
 
-    __slots__ = ("function", "is_stream", "is_threaded", "name", "subject", "task_name")
+    __slots__ = ("batching", "function", "is_stream", "is_threaded", "name", "subject", "task_name")
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         if not callable(function):
@@ -95,6 +95,7 @@ class Handler:
         self.task_name = f"call of {name!r}"
         self.function = function
         self.is_stream, self.is_threaded = _classify(function)
+        self.batching = batch_options(function)
 
     def describe(self) -> dict[str, Any]:
         try:

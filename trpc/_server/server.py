@@ -1,8 +1,8 @@
 """`serve`, and the order in which a server stops.
 
-The server's owner task holds a nursery with the acceptor, a task for each connection, and the
-one-way calls. It waits until the server is told to stop, takes the steps of `_stop_in_order`, and
-leaves the nursery. docs/topics/task-tree.md has the picture.
+The server's owner task holds a nursery with the acceptor, a task for each connection, the batches,
+and the one-way calls. It waits until the server is told to stop, takes the steps of
+`_stop_in_order`, and leaves the nursery. docs/topics/task-tree.md has the picture.
 """
 
 import logging
@@ -21,7 +21,7 @@ from .._runtime import Block, Nursery, Task, protected, run_in_thread
 from .._served import served
 from .._transport import Address, Link, Listener, bind
 from .call import ServerCall
-from .dispatcher import Dispatcher
+from .dispatcher import Dispatcher, open_dispatchers
 from .end import ServerEnd
 from .endpoints import Handler, handlers_of, name_function
 from .reflection import reflection_handlers
@@ -181,7 +181,9 @@ class Server:
                 timeout=end - self._runtime.now(),
             )
         self._cancel_calls()
-        if not await wait_until(lambda: not calls, timeout=settings.thread_timeout):
+        if not await wait_until(
+            lambda: not (calls or dispatcher.batch_count), timeout=settings.thread_timeout
+        ):
             self._abandon_calls(f"{settings.thread_timeout:g} s after {self.address} shut down")
             await wait_until(lambda: not calls)
         for connection in self._connections():
@@ -229,11 +231,13 @@ async def run_server(
     """Takes over the listener."""
     server = Server(nursery, listener.address, settings)
     try:
+        open_dispatchers[server._dispatcher] = None
         server._offer(handlers)
         await listener.start(nursery, server._accept)
         block.started(server, server._stop_now, server._on_crash)
         await server._stop_in_order()
     finally:
+        del open_dispatchers[server._dispatcher]
         server._refuse_calls(0)
         server._abandon_calls(f"as {server.address} ends")  # after a crash, there may be some
         nursery.cancel()

@@ -8,17 +8,26 @@ torch's part of that state, which is the part whose loss would go unnoticed.
 import sys
 import threading
 from collections.abc import Callable
-from contextvars import Context
+from contextvars import Context, ContextVar
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from .._runtime import ThreadJob, ThreadPool, start_thread
 
 T = TypeVar("T")
 
+IDLE_THREADS_END_WITHIN = 5.0
+
 
 class OneThread(ThreadPool):
-    """Unlike other pools it takes work from any thread, since its thread is always there."""
+    """Unlike other pools it takes work from any thread, since its thread is always there.
+
+    Its `with` block spans the service's life, so that a batch finds it before and after the server.
+    """
+
+    is_closed = False
+    #: Whether the server left a handler running on it.
+    is_left_busy = False
 
     def __init__(self) -> None:
         super().__init__("service", 1)
@@ -26,6 +35,16 @@ class OneThread(ThreadPool):
         self._threads.append(self.thread)
         #: The step that each generator's thread waits for, so that its stack can be found.
         self.steps: dict[threading.Thread | None, ThreadJob[Any]] = {}
+
+    def __enter__(self) -> Self:
+        one_thread_of_program.set(self)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.is_closed = True
+        self.close()
+        if not self.is_left_busy:
+            self.join(IDLE_THREADS_END_WITHIN)
 
     def submit(self, work: Callable[[], object], then: Callable[[], object] | None = None) -> None:
         self._queue.put((work, then))
@@ -41,6 +60,9 @@ class OneThread(ThreadPool):
         job.block()
         del self.steps[waiting]
         return job.result()
+
+
+one_thread_of_program: ContextVar[OneThread | None] = ContextVar("trpc.one_thread", default=None)
 
 
 class TorchModes:

@@ -36,7 +36,8 @@ def _awaited_by(link: object) -> _Frames:
 
 def _in_thread(call: ServerCall) -> _Frames:
     job, shared = call.running_job, call.dispatcher.workers.one_thread
-    thread = None if job is None else job.thread
+    at_work = job or call.batch
+    thread = None if at_work is None else at_work.thread
     if shared is not None and (step := shared.steps.get(thread)) and not step.is_done:
         thread = step.thread or thread
     frame = None if thread is None else sys._current_frames().get(thread.ident or 0)

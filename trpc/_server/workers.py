@@ -7,17 +7,36 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .._errors import RPCOverloaded
+from .._errors import RPCCancelled, RPCOverloaded
 from .._options import ServerSettings
 from .._runtime import Condition, Runtime, ThreadJob, ThreadPool, start_thread
 from .._served import Served
-from .service_threads import OneThread, TorchModes
+from .service_threads import IDLE_THREADS_END_WITHIN, OneThread, TorchModes
 
 logger = logging.getLogger("trpc")
 
 # How long a call queues before we look whether the threads might be waiting for it.
 _DEADLOCK_SUSPECTED_AFTER = 2.0
-_IDLE_THREADS_END_WITHIN = 5.0
+
+
+class Hold:
+    """Keeps a thread from its next job until the result of its last one has been read."""
+
+    #: Set by the job, if its result is one that the next job could change.
+    is_needed = False
+    is_released = False
+    #: Whether anybody still waits for the result.
+    is_awaited = True
+
+    def __init__(self) -> None:
+        self._changed = Condition()
+
+    def release(self) -> None:
+        self.is_released = True
+        self._changed.notify()
+
+    def block(self) -> None:
+        self._changed.block_until(lambda: self.is_released)
 
 
 class Workers:
@@ -33,10 +52,11 @@ class Workers:
         self._free = settings.num_workers
         # Each connection's waiting calls, which max_calls bounds. The first connection is next.
         self._queues: OrderedDict[object, OrderedDict[Condition, None]] = OrderedDict()
-        self._functions: dict[ThreadJob[Any], Served] = {}
+        self._functions: dict[ThreadJob[Any], Served | None] = {}
+        self._batches: dict[ThreadJob[Any], str] = {}  # among those, with their methods' names
         self._generators: dict[ThreadJob[Any], threading.Thread] = {}
         self._ending: list[threading.Thread] = []  # of generators that have returned
-        self._has_warned = False
+        self._has_warned = self._is_closed = False
         self._torch_modes: TorchModes | None = None
         self.one_thread: OneThread | None = None
 
@@ -77,21 +97,38 @@ class Workers:
         if queue:
             self._queues[connection] = queue
 
-    def start_function(self, function: Callable[[], Any], call: Served) -> ThreadJob[Any]:
-        job = self._make_job(function)
+    def start_function(
+        self, function: Callable[[], Any], call: Served | None, hold: Hold | None = None
+    ) -> ThreadJob[Any]:
+        job = self.make_job(function)
+        work = job.run if hold is None else partial(self._run_and_hold, job, hold)
         try:
-            self._pool.submit(job.run, partial(self._runtime.post, self._end_function, job))
+            self._pool.submit(work, partial(self._runtime.post, self._end_function, job))
         except RuntimeError as error:
             self.release()
             raise RPCOverloaded(f"the call was refused: {error}") from error
         self._functions[job] = call
         return job
 
+    async def run_batch(self, method: str, function: Callable[[], Any]) -> Any:
+        """A batched method takes its turns at the threads as a connection does."""
+        await self.reserve(method, method)
+        if self._is_closed:
+            raise RPCCancelled(f"the server shut down before the batch of {method!r} began")
+        job = self.start_function(function, None)
+        self._batches[job] = method
+        try:
+            # Although its callers may all leave, the next batch must not start beside this one.
+            await job.see_through(self._runtime)
+        finally:
+            del self._batches[job]
+        return job.result()
+
     def start_generator(self, function: Callable[[], Any], method: str) -> ThreadJob[Any]:
         # It does not queue: to wait for an endless stream would be to hang.
         if len(self._generators) >= (most := self._settings.max_stream_threads):
             raise RPCOverloaded(f"{method!r} was refused at max_stream_threads={most}")
-        job = self._make_job(function)
+        job = self.make_job(function)
 
         def run() -> None:
             job.run()
@@ -105,17 +142,28 @@ class Workers:
 
     def close(self) -> None:
         """A thread that is still busy is left behind, and ends when its handler returns."""
-        self._pool.close()
-        busy = {job.thread for job in self._functions}
-        if self.one_thread is not None and self._generators:
-            busy.add(self.one_thread.thread)
-        self._pool.join(_IDLE_THREADS_END_WITHIN, but=busy)
+        self._is_closed = True
+        for job, method in self._batches.items():
+            if not job.is_done:
+                logger.warning("a batch of %r still runs in its thread; it is left behind", method)
+                job.finish(RPCCancelled(f"the server shut down during the batch of {method!r}"))
+        if self.one_thread is not None:
+            self.one_thread.is_left_busy = bool(self._functions or self._generators)
+        else:
+            self._pool.close()
+            self._pool.join(IDLE_THREADS_END_WITHIN, but={job.thread for job in self._functions})
         for thread in self._ending:
             thread.join()
 
-    def _make_job(self, function: Callable[[], Any]) -> ThreadJob[Any]:
+    def make_job(self, function: Callable[[], Any]) -> ThreadJob[Any]:
         modes = self._torch_modes
         return ThreadJob(function if modes is None else partial(modes.run, function))
+
+    def _run_and_hold(self, job: ThreadJob[Any], hold: Hold) -> None:
+        job.run()
+        if hold.is_needed:
+            self._runtime.post(job.finish)
+            hold.block()
 
     def _end_function(self, job: ThreadJob[Any]) -> None:
         del self._functions[job]
@@ -128,7 +176,7 @@ class Workers:
 
     def _warn_if_deadlocked(self, method: str) -> None:
         calls = self._functions.values()
-        if not self._has_warned and calls and all(call.nested_calls for call in calls):
+        if not self._has_warned and calls and all(call and call.nested_calls for call in calls):
             self._has_warned = True
             logger.warning(
                 "%r has queued for %g s while all num_workers=%d threads wait for remote calls. If "

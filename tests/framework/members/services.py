@@ -60,6 +60,10 @@ class Replica(Subject):
             file.write("x")
         os._exit(3)
 
+    @trpc.batched(idempotent=True)
+    async def count_batch_and_die(self, diaries):
+        await self.count_and_die(diaries[0])
+
     async def log(self, level, text):
         logging.getLogger("app.model").log(level, "%s!", text, extra={"step": 7})
 

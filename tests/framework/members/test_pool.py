@@ -148,6 +148,13 @@ async def test_an_idempotent_call_that_kills_its_members_is_given_up(tmp_path):
     assert (tmp_path / "diary").read_text() == "xxx"
 
 
+async def test_a_method_that_is_batched_as_idempotent_is_so_for_a_pool_too(tmp_path):
+    diary = tmp_path / "diary"
+    async with trpc.pool(Replica, 2) as pool:
+        await error_of(pool.count_batch_and_die(str(diary)), trpc.RPCConnectionLost)
+    assert diary.read_text() == "xxx"
+
+
 async def test_a_member_that_keeps_crashing_waits_ever_longer_and_callers_hear_why(
     tmp_path, caplog
 ):

@@ -1,0 +1,267 @@
+"""Collects the callers of one function into batches, and gives each caller its outcome.
+
+One batch runs at a time. Its task starts when a caller arrives at an idle queue, or when the batch
+before it ends. It takes its items only once it has waited for them, and is cancelled when it has no
+caller left. A queue exists only while it has a batch, so nothing is started or stopped with the
+service.
+"""
+
+import logging
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar, copy_context
+from functools import partial
+from types import TracebackType
+from typing import Any
+
+from .._codec.copying import copy_buffers, copy_result
+from .._errors import RPCCancelled
+from .._methods import BatchOptions
+from .._runtime import Condition, Job, Runtime, Task, is_cancellation, protected
+from .._served import served
+from .._server.call import ServerCall
+from .errors import only_the_type, release_frames
+from .function import Arguments, BatchFunction
+from .owners import Owner, Runner, choose_owner
+
+logger = logging.getLogger("trpc")
+
+# Stands for the batch that the running code is part of.
+_enclosing_batch: ContextVar[object] = ContextVar("trpc.enclosing_batch", default=None)
+
+
+class _Item(Job[Any]):
+    """One caller's arguments, and then its result or its error."""
+
+    batch: "_Batch | None" = None
+    traceback: TracebackType | None = None
+
+    def __init__(self, arguments: Arguments, options: BatchOptions, now: float) -> None:
+        super().__init__()
+        self.arguments = arguments
+        self.arrived = now
+        self.context = copy_context()
+        call = served.get()
+        self.call = call if isinstance(call, ServerCall) else None
+        #: Callers of one origin may see each other's input.
+        self.origin = _enclosing_batch.get() if self.call is None else self.call.peer
+        # Code in this process may count on the identity of what it is given, and a peer cannot.
+        is_for_a_peer = self.call is not None and self.call.handler.batching is options
+        self.copy = copy_result if is_for_a_peer else copy_buffers
+
+
+class _Batch:
+    task: Task | None = None
+    #: Where a plain function is at work on it.
+    thread: threading.Thread | None = None
+    #: Whether the function has been called, for the present part of a batch that was split.
+    has_begun = False
+    is_collecting = True
+
+    def __init__(self, owner: Owner) -> None:
+        self.owner = owner
+        #: Those that still wait for it.
+        self.items: dict[_Item, None] = {}
+
+    def answer(self, item: _Item, outcome: Any) -> None:
+        if self.items.pop(item, True):  # it has left
+            return
+        if isinstance(outcome, BaseException):
+            item.error, item.traceback = outcome, outcome.__traceback__
+        else:
+            item.value = outcome
+        item.finish()
+
+    def cancel(self) -> None:
+        if self.task is not None:
+            self.owner.cancel(self.task)
+
+
+class Queue:
+    """For the tasks of one event loop. `lock` is shared with the function's queues on others."""
+
+    def __init__(
+        self,
+        function: BatchFunction,
+        options: BatchOptions,
+        runner: Runner | None,
+        lock: AbstractContextManager[object],
+        on_idle: Callable[[], object],
+    ) -> None:
+        self._function = function
+        self._options = options
+        self._runner = runner
+        self._lock = lock
+        self._on_idle = on_idle
+        # Each has a waiting task behind it, so a server's max_calls bounds them.
+        self._waiting: OrderedDict[_Item, None] = OrderedDict()
+        self._filled = Condition()
+        self._batch: _Batch | None = None
+
+    async def call(self, arguments: Arguments, runtime: Runtime) -> Any:
+        item = _Item(arguments, self._options, runtime.now())
+        # Middleware may wait here while it holds a thread, and the workers warn of deadlocks.
+        call = item.call
+        nested = call.nested_calls if call and call.dispatcher.runtime is runtime else set()
+        nested.add(item)
+        self._waiting[item] = None
+        try:
+            if self._batch is None:
+                self._start_batch()
+            elif len(self._waiting) == self._options.max_size:
+                self._filled.notify()
+            await item.wait(runtime)
+            if item.error is not None:
+                # A batch's callers share one exception, which must not collect all of their frames.
+                item.error.__traceback__ = item.traceback
+            return item.result()
+        finally:
+            nested.discard(item)
+            self._leave(item)
+
+    def _leave(self, item: _Item) -> None:
+        batch, item.batch = item.batch, None
+        item.value = item.error = item.traceback = None
+        if batch is None:
+            del self._waiting[item]
+            if not self._waiting and (batch := self._batch) and batch.is_collecting:
+                batch.cancel()
+                self._end(batch)
+            return
+        if item.call is not None and item.call.batch is batch:
+            item.call.batch = None
+        was_the_last = batch.items.pop(item, True) is None and not batch.items
+        # A thread cannot be interrupted, and what it may raise is still to be logged.
+        if was_the_last and (self._function.is_async or not batch.has_begun):
+            batch.cancel()
+
+    def _start_batch(self) -> None:
+        first = next(iter(self._waiting))
+        batch = self._batch = _Batch(choose_owner(self._function, first.call, first.context))
+        context = first.context.copy()
+        context.run(served.set, None)  # a batch must not take on the deadline of one of its callers
+        batch.task = batch.owner.start(partial(self._serve, batch), self._function.name, context)
+
+    def _end(self, batch: _Batch) -> None:
+        batch.task = None
+        if self._batch is batch:
+            self._batch = None
+            if self._waiting:
+                self._start_batch()
+            else:
+                self._on_idle()
+
+    @protected
+    async def _serve(self, batch: _Batch, task: Task) -> None:
+        _enclosing_batch.set(object())
+        try:
+            await self._collect(batch)
+            await self._run(batch, list(batch.items))
+        except BaseException as error:
+            # An `async def` may raise asyncio's CancelledError although nothing cancelled it.
+            if task.cancel_called or not is_cancellation(error):
+                raise
+        finally:
+            for item in list(batch.items):
+                message = f"the batch of {self._function.name!r} was interrupted"
+                batch.answer(item, RPCCancelled(message))
+            self._end(batch)
+
+    async def _collect(self, batch: _Batch) -> None:
+        runtime, waiting, options = batch.owner.runtime, self._waiting, self._options
+        if options.max_wait and waiting:
+            left = next(iter(waiting)).arrived + options.max_wait - runtime.now()
+            await self._filled.wait_for(lambda: len(waiting) >= options.max_size, runtime, left)
+        await runtime.checkpoint()  # calls that arrived together with the first get to join
+        batch.is_collecting = False
+        while waiting and len(batch.items) < options.max_size and self._batch is batch:
+            item, _ = waiting.popitem(last=False)
+            batch.items[item] = None
+            item.batch = batch
+            if item.call is not None:
+                item.call.batch = batch
+
+    async def _run(self, batch: _Batch, items: list[_Item]) -> None:
+        """Answers each of `items`, if need be by running their two halves in turn."""
+        batch.has_begun = False
+        if not _drop_those_that_left(batch, items):
+            return
+        try:
+            outcomes = await self._call_function(batch, items)
+        except BaseException as error:
+            if _is_for_the_task(error):
+                raise
+            release_frames(error)
+            if not batch.has_begun:  # it found no thread, which is no item's fault
+                return self._fail(batch, items, error)
+            if not self._options.idempotent or len(items) <= 1:
+                return self._fail(batch, items, self._for_callers(error, items))
+            logger.info("a batch of %r raised, and is split", self._function.name, exc_info=error)
+        else:
+            for index, item in enumerate(items):
+                batch.answer(item, outcomes[index])
+            return outcomes.clear()  # an exception among them refers to frames that hold the list
+        half = len(items) // 2
+        await self._run(batch, items[:half])
+        await self._run(batch, items[half:])
+
+    async def _call_function(self, batch: _Batch, items: list[_Item]) -> list[Any]:
+        if self._function.is_async:
+            batch.has_begun = True
+            arguments = [item.arguments for item in items]
+            return _copy_each(items, await self._function.run_async(arguments))
+        runner = self._runner or partial(batch.owner.run_in_thread, self._function.name)
+        return await runner(partial(self._call_in_thread, batch, items))  # type: ignore[no-any-return]
+
+    def _call_in_thread(self, batch: _Batch, items: list[_Item]) -> list[Any]:
+        with self._lock:
+            batch.has_begun = True
+            if not _drop_those_that_left(batch, items):  # it may have waited long for this thread
+                return []
+            batch.thread = threading.current_thread()
+            try:
+                return _copy_each(items, self._function.run([item.arguments for item in items]))
+            finally:
+                batch.thread = None
+
+    def _for_callers(self, error: BaseException, items: list[_Item]) -> BaseException:
+        """An error's text and attributes may hold any caller's input."""
+        if len({item.origin for item in items}) == 1:
+            return error
+        name = self._function.name
+        logger.error("a batch of %r, which served several clients, raised", name, exc_info=error)
+        message = f"the batch of {name!r} served other clients too, so see the server's log"
+        return only_the_type(error, message)
+
+    def _fail(self, batch: _Batch, items: Iterable[_Item], error: BaseException) -> None:
+        waiting = [item for item in items if item in batch.items]
+        if not waiting:
+            name = self._function.name
+            logger.warning("a batch of %r raised after its callers left", name, exc_info=error)
+        for item in waiting:
+            batch.answer(item, error)
+
+
+def _is_for_the_task(error: BaseException) -> bool:
+    """Whether it is Ctrl-C or a cancellation, and so no outcome for a caller."""
+    has_interrupt = BaseExceptionGroup("", [error]).subgroup(KeyboardInterrupt) is not None
+    return has_interrupt or is_cancellation(error)
+
+
+def _drop_those_that_left(batch: _Batch, items: list[_Item]) -> bool:
+    """Returns whether any remain."""
+    items[:] = [item for item in items if item in batch.items]
+    return bool(items)
+
+
+def _copy_each(items: list[_Item], rows: list[Any]) -> list[Any]:
+    """Before anything else runs here, which might write to the memory that the rows point into."""
+    for index, item in enumerate(items):
+        try:
+            if not isinstance(rows[index], BaseException):
+                rows[index] = item.copy(rows[index])
+        except Exception as error:  # say, no memory for the copy
+            rows[index] = error
+    return rows
