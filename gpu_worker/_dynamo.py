@@ -75,7 +75,7 @@ class DynamoServer(FrontEnd):
                     )
                     events = self._worker.fetch_kv_cache_events_loop_async()
                     follow = partial(publish_blocks, block_size=block_size)
-                    tasks.start_soon(follow, events, _Blocks(publisher))
+                    tasks.start_soon(follow, events, _DynamoSink(publisher))
                 tasks.start_soon(self._serve_endpoint)
                 await self._register(info)
                 yield
@@ -264,7 +264,7 @@ class _Loads:
         self._publisher.publish(kv_used_blocks=load.kv_active_blocks)
 
 
-class _Blocks:
+class _DynamoSink:
     """A `BlockSink`. Dynamo's publisher has no event for "cleared", so this keeps the hashes."""
 
     def __init__(self, publisher: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 _TOKENS_PER_EVENT = 512
 
 
-class _Block(NamedTuple):
+class _Entry(NamedTuple):
     parent_hash: int | None
     token_ids: tuple[int, ...]
     lora_id: int | None
@@ -31,7 +31,7 @@ class CacheMirror:
 
     def __init__(self) -> None:
         self._created: dict[str, Any] = {"type": "created", "num_blocks_per_cache_level": []}
-        self._blocks: dict[int, _Block] = {}
+        self._blocks: dict[int, _Entry] = {}
 
     def __len__(self) -> int:
         return len(self._blocks)
@@ -52,7 +52,7 @@ class CacheMirror:
                 parent_hash, lora_id = data["parent_hash"], data.get("lora_id")
                 for block in data["blocks"]:
                     token_ids = tuple([token["token_id"] for token in block["tokens"]])
-                    self._blocks[block["block_hash"]] = _Block(parent_hash, token_ids, lora_id)
+                    self._blocks[block["block_hash"]] = _Entry(parent_hash, token_ids, lora_id)
                     parent_hash = block["block_hash"]
             case "removed":
                 for block_hash in data["block_hashes"]:
@@ -83,7 +83,7 @@ def _events(created: dict[str, Any], chains: Iterator[Chain]) -> Iterator[dict[s
         yield {"event_id": number, "data": data}
 
 
-def _chains(blocks: dict[int, _Block]) -> Iterator[Chain]:
+def _chains(blocks: dict[int, _Entry]) -> Iterator[Chain]:
     chain, last_hash, tokens = None, None, 0
     for block_hash, block in _parents_first(blocks):
         tokens += len(block.token_ids)
@@ -101,7 +101,7 @@ def _chains(blocks: dict[int, _Block]) -> Iterator[Chain]:
         yield chain
 
 
-def _parents_first(remaining: dict[int, _Block]) -> Iterator[tuple[int, _Block]]:
+def _parents_first(remaining: dict[int, _Entry]) -> Iterator[tuple[int, _Entry]]:
     # The order of arrival alone will not do: a parent can be evicted and stored again.
     for first in list(remaining):
         ancestry = []

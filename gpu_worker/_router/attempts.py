@@ -8,8 +8,8 @@ import trpc
 
 from .._types import WeightsVersion
 from .balancer import Account, Booking
-from .link import Link
 from .membership import Membership
+from .remote_worker import RemoteWorker
 
 logger = logging.getLogger("gpu_worker")
 
@@ -30,26 +30,26 @@ class Attempts:
         self._begun = False
         self._version: WeightsVersion | None = None
         self._reused_labels = members.reused_labels
-        self._restrictions: dict[str, Callable[[Link], bool]] = {}
+        self._restrictions: dict[str, Callable[[RemoteWorker], bool]] = {}
 
-    def restrict(self, suits: Callable[[Link], bool], lack: str) -> None:
+    def restrict(self, suits: Callable[[RemoteWorker], bool], lack: str) -> None:
         """Try only workers that `suits` accepts. `lack` says what is wrong with the others."""
         self._restrictions[lack] = suits
 
     @contextlib.contextmanager
-    def book(self, hashes: Sequence[int], length: int) -> Iterator[tuple[Link, Booking]]:
+    def book(self, hashes: Sequence[int], length: int) -> Iterator[tuple[RemoteWorker, Booking]]:
         """Try the worker at which the prompt costs least."""
         booking = self._members.balancer.choose(hashes, length, [*self._failed, *self._unsuited()])
         if booking is None:
             raise self._nowhere_to_go()
         try:
-            with self._try(booking.account) as link:
-                yield link, booking
+            with self._try(booking.account) as remote:
+                yield remote, booking
         finally:
             booking.close()
             self._members.notify()
 
-    def borrow(self) -> contextlib.AbstractContextManager[Link]:
+    def borrow(self) -> contextlib.AbstractContextManager[RemoteWorker]:
         """Try the least busy worker, for a call that is too small to book."""
         avoided = {*self._failed, *self._unsuited()}
         usable = [a for a in self._members.connected if a.available and a not in avoided]
@@ -67,25 +67,27 @@ class Attempts:
         elif version != self._version:
             raise ConnectionError(f"the answer broke off: its next worker {_OTHER_WEIGHTS}")
 
-    def _has_the_weights(self, link: Link) -> bool:
-        return link.version == self._version and self._members.reused_labels == self._reused_labels
+    def _has_the_weights(self, remote: RemoteWorker) -> bool:
+        return (
+            remote.version == self._version and self._members.reused_labels == self._reused_labels
+        )
 
     def _unsuited(self) -> dict[Account, str]:
         """The ready workers that a restriction rules out, and why."""
         return {
             account: lack
             for lack, suits in self._restrictions.items()
-            for account, link in self._members.connected.items()
-            if account.available and not suits(link)
+            for account, remote in self._members.connected.items()
+            if account.available and not suits(remote)
         }
 
     @contextlib.contextmanager
-    def _try(self, account: Account) -> Iterator[Link]:
-        link = self._members.connected[account]
+    def _try(self, account: Account) -> Iterator[RemoteWorker]:
+        remote = self._members.connected[account]
         failure: trpc.RPCError | None = None
-        link.calls += 1
+        remote.calls += 1
         try:
-            yield link
+            yield remote
         except trpc.RPCRemoteError as error:
             # The request's own fault. The caller should see what a worker would have shown.
             is_forwarded = self._max_migrations is None
@@ -98,14 +100,14 @@ class Attempts:
             failure = error
             if self._max_migrations is None and error.may_have_run:
                 raise ConnectionError(
-                    f"the worker at {link.address} failed during the call ({error})"
+                    f"the worker at {remote.address} failed during the call ({error})"
                 ) from error
-            if link.hung or (isinstance(error, trpc.RPCConnectionLost) and error.may_have_run):
-                self._count_death(link.address, error)
+            if remote.hung or (isinstance(error, trpc.RPCConnectionLost) and error.may_have_run):
+                self._count_death(remote.address, error)
             elif isinstance(error, trpc.RPCCancelled):
-                link.refused(account)
+                remote.refused(account)
         finally:
-            link.calls -= 1
+            remote.calls -= 1
         self._failed[account] = failure
 
     def _count_death(self, address: str, error: trpc.RPCError) -> None:

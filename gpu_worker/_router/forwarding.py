@@ -18,22 +18,22 @@ def forwarder(members: Membership, method: Mapping[str, Any]) -> Callable[..., A
 
     def new_attempts() -> Attempts:
         attempts = Attempts(members, max_migrations=None)
-        attempts.restrict(lambda link: name in link.capabilities.endpoints, f"lacks {name!r}")
+        attempts.restrict(lambda remote: name in remote.capabilities.endpoints, f"lacks {name!r}")
         return attempts
 
     async def call(*args: Any, **kwargs: Any) -> Any:
         attempts = new_attempts()
         while True:
-            with attempts.book((), 1) as (link, _):
-                return await link.client[name](*args, **kwargs)
+            with attempts.book((), 1) as (remote, _):
+                return await remote.client[name](*args, **kwargs)
             _check_can_repeat(name, *args, *kwargs.values())
 
     async def stream(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         attempts = new_attempts()
         has_begun = False
         while True:
-            with attempts.book((), 1) as (link, _):
-                async with link.client[name](*args, **kwargs).remote_streaming() as items:
+            with attempts.book((), 1) as (remote, _):
+                async with remote.client[name](*args, **kwargs).remote_streaming() as items:
                     async for item in items:
                         has_begun = True
                         yield item

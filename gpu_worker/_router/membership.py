@@ -10,7 +10,7 @@ import anyio.abc
 from .._tasks import Wakeup
 from .._types import WeightsVersion
 from .balancer import Account, Balancer
-from .link import Link
+from .remote_worker import RemoteWorker
 
 logger = logging.getLogger("gpu_worker")
 
@@ -19,14 +19,14 @@ _DEFAULT_BLOCK_SIZE = 16
 
 
 class Membership:
-    """The links, each a task of `tasks`, and the accounts of those that are connected."""
+    """The workers, each a task of `tasks`, and the accounts of those that are connected."""
 
     def __init__(
         self, tasks: anyio.abc.TaskGroup, balancer: Balancer, connect_options: dict[str, Any]
     ) -> None:
         self.balancer = balancer
-        self.links: dict[str, Link] = {}
-        self.connected: dict[Account, Link] = {}
+        self.remotes: dict[str, RemoteWorker] = {}
+        self.connected: dict[Account, RemoteWorker] = {}
         self.info: dict[str, Any] = {}
         self.block_size = _DEFAULT_BLOCK_SIZE
         # How many connected workers accept each set of options. Usually there is one set.
@@ -37,24 +37,24 @@ class Membership:
         self._expected_version: WeightsVersion | None = None
         # Updates whose label some worker had already, so that labels do not tell weights apart.
         self.reused_labels = 0
-        self.on_admit: Callable[[Link], None] = lambda link: None
+        self.on_admit: Callable[[RemoteWorker], None] = lambda remote: None
         self._has_warned_of_versions = False
         self._tasks = tasks
         self._connect_options = connect_options
         self._wakeup = Wakeup()
 
-    def join(self, address: str) -> Link:
-        if address not in self.links:
-            link = self.links[address] = Link(self, address)
-            self._tasks.start_soon(link.run, self._connect_options, name=f"link to {address}")
+    def join(self, address: str) -> RemoteWorker:
+        if address not in self.remotes:
+            remote = self.remotes[address] = RemoteWorker(self, address)
+            self._tasks.start_soon(remote.run, self._connect_options, name=f"remote to {address}")
             self.notify()
-        return self.links[address]
+        return self.remotes[address]
 
-    def forget(self, link: Link) -> None:
-        del self.links[link.address]
+    def forget(self, remote: RemoteWorker) -> None:
+        del self.remotes[remote.address]
         self.notify()
 
-    def admit(self, link: Link, info: dict[str, Any]) -> Account:
+    def admit(self, remote: RemoteWorker, info: dict[str, Any]) -> Account:
         """Open an account for a worker that has connected. The first sets the fleet's model."""
         if not self.connected:
             self.info = info
@@ -63,13 +63,13 @@ class Membership:
             if info.get(key) != self.info.get(key):
                 peer = next(iter(self.connected.values())).address
                 raise ValueError(
-                    f"the worker at {link.address} has {key} {info.get(key)!r}, but the one at "
+                    f"the worker at {remote.address} has {key} {info.get(key)!r}, but the one at "
                     f"{peer} has {self.info.get(key)!r}: a router's workers must agree"
                 )
         account = self.balancer.open_account(self.block_size)
-        self.connected[account] = link
-        self.option_sets[link.capabilities.options] += 1
-        self.on_admit(link)
+        self.connected[account] = remote
+        self.option_sets[remote.capabilities.options] += 1
+        self.on_admit(remote)
         return account
 
     def dismiss(self, account: Account) -> None:
@@ -82,14 +82,14 @@ class Membership:
 
     def adopt_version(self, version: WeightsVersion) -> None:
         self.version = version
-        for link in self.links.values():
-            link.review()
+        for remote in self.remotes.values():
+            remote.review()
 
-    def note_version(self, link: Link) -> None:
+    def note_version(self, remote: RemoteWorker) -> None:
         """A worker has joined, or reports other weights than before."""
-        if link.version is not None and link.version == self._expected_version != self.version:
-            self.adopt_version(link.version)
-        link.review()
+        if remote.version is not None and remote.version == self._expected_version != self.version:
+            self.adopt_version(remote.version)
+        remote.review()
         if self.version is None:
             versions = {each.version for each in self.connected.values()}
             if len(versions) > 1 and not self._has_warned_of_versions:
@@ -99,9 +99,9 @@ class Membership:
                 )
             self._has_warned_of_versions = len(versions) > 1
 
-    def staleness(self, link: Link) -> Exception | None:
+    def staleness(self, remote: RemoteWorker) -> Exception | None:
         """Why a worker is to get no requests, if its weights are not the fleet's."""
-        if self.version is None or (link.version == self.version and not link.missed_update):
+        if self.version is None or (remote.version == self.version and not remote.missed_update):
             return None
         return RuntimeError(f"it has not had the update to version {self.version!r}")
 
@@ -114,11 +114,12 @@ class Membership:
         await self._wakeup.wait_for(ready, timeout)
 
     def why_none_serves(self) -> str:
-        if not self.links:
+        if not self.remotes:
             return "the router has no worker; add one with add_worker"
         shown = [
-            f"{link.address} is {link.state}" + (f" ({link.problem})" if link.problem else "")
-            for link in list(self.links.values())[:3]
+            f"{remote.address} is {remote.state}"
+            + (f" ({remote.problem})" if remote.problem else "")
+            for remote in list(self.remotes.values())[:3]
         ]
-        more = f"; and {len(self.links) - 3} more" if len(self.links) > 3 else ""
+        more = f"; and {len(self.remotes) - 3} more" if len(self.remotes) > 3 else ""
         return f"no worker is left to serve: {'; '.join(shown)}{more}"

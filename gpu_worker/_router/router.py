@@ -23,8 +23,8 @@ from .attempts import Attempts
 from .balancer import Balancer
 from .continuation import Continuation
 from .forwarding import forwarder
-from .link import Link
 from .membership import Membership
+from .remote_worker import RemoteWorker
 from .updates import FleetUpdater
 
 # Once one worker is ready, how long a starting router waits for those that have not answered.
@@ -62,8 +62,8 @@ async def route(
         # trpc finds endpoints on a service's class, and each router gains those of its engines.
         own_class = type("Router", (Router,), {"__doc__": Router.__doc__})
         router: Router = own_class(members, max_migrations, allow_updates)
-        if links := [members.join(address) for address in workers]:
-            await _wait_for_first_workers(members, links)
+        if remotes := [members.join(address) for address in workers]:
+            await _wait_for_first_workers(members, remotes)
         yield router
 
 
@@ -96,11 +96,11 @@ class Router:
         while last is None:
             known = given + answer.token_ids
             hashes = self._hashes(known, used.get("cache_salt"))
-            with answer.attempt(), attempts.book(hashes, len(known)) as (link, booking):
-                call = link.client.generate(token_ids, **answer.options_for(link.capabilities))
+            with answer.attempt(), attempts.book(hashes, len(known)) as (remote, booking):
+                call = remote.client.generate(token_ids, **answer.options_for(remote.capabilities))
                 async with call.remote_streaming() as deltas:
                     async for delta in deltas:
-                        link.deltas += 1
+                        remote.deltas += 1
                         attempts.progressed(delta.weights_version)
                         booking.advance(len(delta.token_ids))
                         news = answer.pass_on(delta)
@@ -120,8 +120,8 @@ class Router:
         used = options_in_use({"chat_options": chat_options})
         attempts = self._attempts_for(used.keys())
         while True:
-            with attempts.borrow() as link:
-                token_ids: list[int] = await link.client.tokenize(prompt, **used)
+            with attempts.borrow() as remote:
+                token_ids: list[int] = await remote.client.tokenize(prompt, **used)
                 return token_ids
 
     @trpc.endpoint
@@ -129,8 +129,8 @@ class Router:
         """The bytes that each token stands for, from the least busy worker."""
         attempts = self._attempts_for(frozenset())
         while True:
-            with attempts.borrow() as link:
-                found: list[bytes] = await link.client.token_bytes(token_ids)
+            with attempts.borrow() as remote:
+                found: list[bytes] = await remote.client.token_bytes(token_ids)
                 return found
 
     @trpc.endpoint
@@ -148,7 +148,7 @@ class Router:
     @trpc.endpoint
     async def info(self) -> dict[str, Any]:
         """The workers' `info`, and under `workers` how many are ready."""
-        ready = sum(link.state == "ready" for link in self._members.links.values())
+        ready = sum(remote.state == "ready" for remote in self._members.remotes.values())
         return {**self._members.info, "workers": ready}
 
     @trpc.endpoint
@@ -164,16 +164,16 @@ class Router:
             raise TypeError(f"a worker's address is a string, not {address!r}")
         if (call := current_call()) is not None and call.method == "add_worker":
             self._attach(call.server)
-        while (old := self._members.links.get(address)) and old.leaving:
+        while (old := self._members.remotes.get(address)) and old.leaving:
             await old.gone.wait()
-        link = self._members.join(address)
+        remote = self._members.join(address)
         try:
-            await self._wait_ready(link)
+            await self._wait_ready(remote)
         except BaseException:
-            if link is not old:
-                link.leave(grace=0)
+            if remote is not old:
+                remote.leave(grace=0)
                 with anyio.CancelScope(shield=True):
-                    await link.gone.wait()
+                    await remote.gone.wait()
             raise
 
     @trpc.endpoint
@@ -182,18 +182,18 @@ class Router:
 
         Its streams may run to their end, or for `grace` seconds; then they move to other workers.
         """
-        if address not in self._members.links:
+        if address not in self._members.remotes:
             raise ValueError(f"the router has no worker at {address!r}; fetch_workers lists them")
         if grace is not None and not grace >= 0:
             raise ValueError(f"grace must be None, or 0 or more seconds, not {grace!r}")
-        link = self._members.links[address]
-        link.leave(grace)
-        await link.gone.wait()
+        remote = self._members.remotes[address]
+        remote.leave(grace)
+        await remote.gone.wait()
 
     @trpc.endpoint
     async def fetch_workers(self) -> list[dict[str, Any]]:
         """Each worker's address, state and load, as this router sees them."""
-        return [link.describe() for link in self._members.links.values()]
+        return [remote.describe() for remote in self._members.remotes.values()]
 
     @trpc.endpoint
     async def fetch_workers_loop_async(
@@ -220,8 +220,8 @@ class Router:
             for name, handler in self._forwarded.items():
                 server.register_function(handler, name)
 
-    def _forward_endpoints_of(self, link: Link) -> None:
-        for name, method in link.capabilities.endpoints.items():
+    def _forward_endpoints_of(self, remote: RemoteWorker) -> None:
+        for name, method in remote.capabilities.endpoints.items():
             if name in self._forwarded or name.startswith("fetch_"):
                 continue
             if name in UPDATE_ENDPOINTS:
@@ -243,7 +243,7 @@ class Router:
         offered = self._members.option_sets
         if len(offered) > 1 and any(options <= each for each in offered):
             attempts.restrict(
-                lambda link: options <= link.capabilities.options, "lacks one of its options"
+                lambda remote: options <= remote.capabilities.options, "lacks one of its options"
             )
         return attempts
 
@@ -259,17 +259,17 @@ class Router:
 
     async def _replace_worker(self, old: str, new: str) -> None:
         """For a supervisor that knows `old` is dead. `new` is tried for as long as it takes."""
-        if old in self._members.links:
+        if old in self._members.remotes:
             await self.remove_worker(old, grace=0)
         self._members.join(new)
 
-    async def _wait_ready(self, link: Link) -> None:
-        earlier = link.problem
+    async def _wait_ready(self, remote: RemoteWorker) -> None:
+        earlier = remote.problem
         await self._members.wait_for(
-            lambda: link.is_serving or link.leaving or link.problem is not earlier
+            lambda: remote.is_serving or remote.leaving or remote.problem is not earlier
         )
-        if not link.is_serving:
-            raise link.problem or ConnectionError(f"{link.address} left again while it joined")
+        if not remote.is_serving:
+            raise remote.problem or ConnectionError(f"{remote.address} left again while it joined")
 
     def _hashes(self, token_ids: list[int], cache_salt: str | None) -> list[int]:
         if cache_salt is not None and not isinstance(cache_salt, str):
@@ -281,19 +281,19 @@ def _is_token_ids(prompt: object) -> TypeGuard[Sequence[int]]:
     return isinstance(prompt, list | tuple) and set(map(type, prompt)) == {int}
 
 
-async def _wait_for_first_workers(members: Membership, links: list[Link]) -> None:
+async def _wait_for_first_workers(members: Membership, remotes: list[RemoteWorker]) -> None:
     """Fail on a mistake, or if no worker answers. One that is only absent may join later."""
 
     def mistakes() -> list[Exception]:
         kinds = trpc.RPCAuthError, trpc.RPCMethodNotFound, ValueError, TypeError
-        return [link.problem for link in links if isinstance(link.problem, kinds)]
+        return [remote.problem for remote in remotes if isinstance(remote.problem, kinds)]
 
     def settled() -> bool:
-        return bool(mistakes()) or all(link.state != "joining" for link in links)
+        return bool(mistakes()) or all(remote.state != "joining" for remote in remotes)
 
-    await members.wait_for(lambda: settled() or any(link.state == "ready" for link in links))
+    await members.wait_for(lambda: settled() or any(remote.state == "ready" for remote in remotes))
     await members.wait_for(settled, _STRAGGLER_SECONDS)
     if found := mistakes():
         raise found[0]
-    if all(link.state == "down" for link in links):
+    if all(remote.state == "down" for remote in remotes):
         raise ConnectionError(members.why_none_serves())

@@ -15,8 +15,8 @@ import trpc
 
 from .._staging import Staging, Update, check_version, gather, refusal_of_updates
 from .._types import Weights, WeightsVersion
-from .link import Link
 from .membership import Membership
+from .remote_worker import RemoteWorker
 
 logger = logging.getLogger("gpu_worker")
 
@@ -38,72 +38,78 @@ class FleetUpdater:
 
     async def update(self, update: Update, version: WeightsVersion | None) -> WeightsVersion:
         check_version(version)
-        shapes = self._links_with("update_weights")[0].capabilities.weight_shapes
+        shapes = self._remotes_with("update_weights")[0].capabilities.weight_shapes
         with self._staging.slot():
             weights = await gather(update, shapes)
             async with self._one_at_a_time:
                 return await self._send(weights, version)
 
     async def reset_prefix_cache(self) -> None:
-        links = self._links_with("reset_prefix_cache")
+        remotes = self._remotes_with("reset_prefix_cache")
         await self._on_each(
-            links, "reset_prefix_cache", lambda link: link.client.reset_prefix_cache()
+            remotes, "reset_prefix_cache", lambda remote: remote.client.reset_prefix_cache()
         )
 
     def to_every_worker(self, name: str) -> Callable[..., Any]:
         """A handler for an engine's own endpoint that has the name of one of these two."""
 
         async def call(*args: Any, **kwargs: Any) -> Any:
-            links = [link for link in self._links() if name in link.capabilities.endpoints]
+            remotes = [
+                remote for remote in self._remotes() if name in remote.capabilities.endpoints
+            ]
             if any(isinstance(each, trpc.Stream) for each in (*args, *kwargs.values())):
                 raise TypeError(f"the router cannot send one stream to every worker's own {name}")
-            results = await self._on_each(links, name, lambda to: to.client[name](*args, **kwargs))
+            results = await self._on_each(
+                remotes, name, lambda to: to.client[name](*args, **kwargs)
+            )
             return next(iter(results.values()))
 
         return call
 
-    def _links(self) -> list[Link]:
+    def _remotes(self) -> list[RemoteWorker]:
         if not self._allowed:
             raise refusal_of_updates("router")
-        return [link for link in self._members.links.values() if link.is_serving]
+        return [remote for remote in self._members.remotes.values() if remote.is_serving]
 
-    def _links_with(self, feature: str) -> list[Link]:
-        if not (links := self._links()):
+    def _remotes_with(self, feature: str) -> list[RemoteWorker]:
+        if not (remotes := self._remotes()):
             raise trpc.RPCOverloaded(self._members.why_none_serves())
-        for link in links:
-            if feature not in (link.capabilities.features or ()):
-                raise ValueError(f"the worker at {link.address} does not support {feature}")
-            if not link.capabilities.allows_updates:
-                raise refusal_of_updates(f"router's worker at {link.address}")
-        return links
+        for remote in remotes:
+            if feature not in (remote.capabilities.features or ()):
+                raise ValueError(f"the worker at {remote.address} does not support {feature}")
+            if not remote.capabilities.allows_updates:
+                raise refusal_of_updates(f"router's worker at {remote.address}")
+        return remotes
 
     async def _send(self, weights: Weights, given: WeightsVersion | None) -> WeightsVersion:
-        members, links = self._members, self._links_with("update_weights")
+        members, remotes = self._members, self._remotes_with("update_weights")
         if lacking := self._changed - weights.keys():
-            links = [link for link in links if link.state != "stale"]
-            if not links:
+            remotes = [remote for remote in remotes if remote.state != "stale"]
+            if not remotes:
                 raise ValueError(
                     f"every worker has missed an update, and this one does not make up for it: "
                     f"send all the weights that have changed, such as {min(lacking)}"
                 )
         # A count must not repeat one that a worker has from elsewhere.
-        counts = [link.version for link in members.links.values() if isinstance(link.version, int)]
+        counts = [
+            remote.version for remote in members.remotes.values() if isinstance(remote.version, int)
+        ]
         version = max([self._count, *counts]) + 1 if given is None else given
-        is_reused = any(link.version == version for link in links)
+        is_reused = any(remote.version == version for remote in remotes)
         members.expect_version(version, is_reused=is_reused)
 
-        async def send(link: Link) -> None:
-            await link.client.update_weights(_in_parts(weights), version=version)
-            link.missed_update = False
+        async def send(remote: RemoteWorker) -> None:
+            await remote.client.update_weights(_in_parts(weights), version=version)
+            remote.missed_update = False
             # Its stats come by another stream, and the caller's next request may follow at once.
             await members.wait_for(
-                lambda: link.version == version or not link.is_serving, _STATS_SECONDS
+                lambda: remote.version == version or not remote.is_serving, _STATS_SECONDS
             )
 
         # If the caller leaves, some workers may yet take the update.
         before, self._changed = self._changed, self._changed | weights.keys()
         try:
-            await self._on_each(links, "update_weights", send, mark_failures=is_reused)
+            await self._on_each(remotes, "update_weights", send, mark_failures=is_reused)
         except Exception:
             self._changed = before
             raise
@@ -113,33 +119,33 @@ class FleetUpdater:
 
     async def _on_each(
         self,
-        links: list[Link],
+        remotes: list[RemoteWorker],
         name: str,
-        call: Callable[[Link], Awaitable[Any]],
+        call: Callable[[RemoteWorker], Awaitable[Any]],
         *,
         mark_failures: bool = False,
-    ) -> dict[Link, Any]:
+    ) -> dict[RemoteWorker, Any]:
         """The results of the workers that succeeded. If none did, raise the first error."""
-        results: dict[Link, Any] = {}
-        errors: dict[Link, trpc.RPCError] = {}
+        results: dict[RemoteWorker, Any] = {}
+        errors: dict[RemoteWorker, trpc.RPCError] = {}
 
-        async def attempt(link: Link) -> None:
-            link.calls += 1
+        async def attempt(remote: RemoteWorker) -> None:
+            remote.calls += 1
             try:
-                results[link] = await call(link)
+                results[remote] = await call(remote)
             except trpc.RPCError as error:
-                errors[link] = error
+                errors[remote] = error
             finally:
-                link.calls -= 1
+                remote.calls -= 1
 
         async with anyio.create_task_group() as tasks:
-            for link in links:
-                tasks.start_soon(attempt, link)
+            for remote in remotes:
+                tasks.start_soon(attempt, remote)
         if not results:
             raise _as_ours(name, next(iter(errors.values()), None))
-        for link, error in errors.items():
-            logger.warning("%s did not reach the worker at %s: %s", name, link.address, error)
-            link.missed_update |= mark_failures
+        for remote, error in errors.items():
+            logger.warning("%s did not reach the worker at %s: %s", name, remote.address, error)
+            remote.missed_update |= mark_failures
         return results
 
 

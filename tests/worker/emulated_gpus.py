@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from gpu_worker import Delta
 from gpu_worker.engines._device import choose_device
-from gpu_worker.engines._torch.ranks import Ranks
+from gpu_worker.engines._torch.communicator import Communicator
 
 from .scripted_engine import RankedEngine
 
@@ -50,7 +50,7 @@ class PlacedEngine(RankedEngine):
 
     def __init__(self, device=None):
         super().__init__()
-        indices = _current.index, choose_device(device, Ranks().local_rank).index
+        indices = _current.index, choose_device(device, Communicator().local_rank).index
         self._gpus = [None] * dist.get_world_size()
         dist.all_gather_object(self._gpus, [int(_visible()[index]) for index in indices])
 
@@ -63,7 +63,7 @@ class NcclEngine(RankedEngine):
 
     def __init__(self):
         super().__init__()
-        self._ranks = Ranks()
+        self._communicator = Communicator()
 
     def step(self):
         try:
@@ -73,5 +73,5 @@ class NcclEngine(RankedEngine):
             return {id: Delta("garbage", [0], "length") for id in self._requests}
 
     def close(self):
-        self._ranks.close(tell_followers=True)
+        self._communicator.close(tell_followers=True)
         print("closed", flush=True)

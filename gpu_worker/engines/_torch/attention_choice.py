@@ -10,8 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from ..._validation import check_type
 from .attention import PagedAttention
 from .batch import Chunk
+from .communicator import Communicator
 from .kv_memory import KVMemory
-from .ranks import Ranks
 from .torch_attention import TorchAttention
 
 logger = logging.getLogger("gpu_worker")
@@ -29,7 +29,9 @@ def check_attention(name: str | None) -> None:
             raise ValueError(f"unknown attention {name!r}: use 'triton' or 'torch'")
 
 
-def choose_attention(name: str | None, memory: KVMemory, ranks: Ranks) -> type[PagedAttention]:
+def choose_attention(
+    name: str | None, memory: KVMemory, communicator: Communicator
+) -> type[PagedAttention]:
     """Call this while the cache is empty."""
     if name == "torch" or (name is None and memory.device.type == "cpu"):
         return TorchAttention
@@ -47,7 +49,7 @@ def choose_attention(name: str | None, memory: KVMemory, ranks: Ranks) -> type[P
             *(memory.device, type(error).__name__, error),
         )
     # `info()` speaks for all ranks.
-    return passed if ranks.minimum(int(passed is not None)) and passed else TorchAttention
+    return passed if communicator.minimum(int(passed is not None)) and passed else TorchAttention
 
 
 @torch.inference_mode()

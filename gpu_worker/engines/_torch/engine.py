@@ -19,10 +19,10 @@ from .attention_choice import check_attention, choose_attention
 from .batch import Chunk
 from .block_cache import BlockCache
 from .cache_size import blocks_that_fit
+from .communicator import Communicator, Weight
 from .kv_memory import KVMemory
 from .loading import load
 from .outcomes import Outcome, outcomes
-from .ranks import Ranks, Weight
 from .runner import ModelRunner
 from .scheduler import Plan, Scheduler
 from .sequence import Sequence
@@ -77,12 +77,12 @@ class TorchEngine(BuiltinEngine):
         )
         check_attention(attention)
         self._name = os.fspath(model)
-        self._ranks = Ranks()
-        self._device = choose_device(device, self._ranks.local_rank)
+        self._communicator = Communicator()
+        self._device = choose_device(device, self._communicator.local_rank)
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         loaded = load(
-            os.path.expanduser(self._name), self._device, dtype, context_length, self._ranks
+            os.path.expanduser(self._name), self._device, dtype, context_length, self._communicator
         )
         self._tokenizer = loaded.tokenizer
         self._vocab_size = loaded.vocab_size
@@ -92,11 +92,11 @@ class TorchEngine(BuiltinEngine):
         self._dtype = str(loaded.kv_shape.dtype).removeprefix("torch.")
         prefill_chunk = prefill_chunk or _PREFILL_CHUNK[self._device.type]
         if kv_blocks is None:
-            kv_blocks = self._ranks.minimum(
+            kv_blocks = self._communicator.minimum(
                 blocks_that_fit(loaded, self._device, block_size, max_batch, prefill_chunk)
             )
         memory = KVMemory(loaded.kv_shape, kv_blocks, block_size, self._device)
-        self._attention = choose_attention(attention, memory, self._ranks)
+        self._attention = choose_attention(attention, memory, self._communicator)
         self._runner: ModelRunner | None = ModelRunner(loaded.module, memory, self._attention)
         self._cache = BlockCache(kv_blocks, block_size)
         self._scheduler = Scheduler(self._cache, max_batch, prefill_chunk)
@@ -117,14 +117,16 @@ class TorchEngine(BuiltinEngine):
             "dtype": self._dtype,
             "context_length": self._context_length,
             "block_size": self._cache.block_size,
-            "ranks": self._ranks.size,
+            "ranks": self._communicator.size,
             "attention": self._attention.name,
         }
 
     def add_request(self, request: GenerationRequest) -> None:
         self._open_runner()
-        if self._ranks.rank:
-            raise RuntimeError(f"only rank 0 takes requests: call follow() on {self._ranks.rank}")
+        if self._communicator.rank:
+            raise RuntimeError(
+                f"only rank 0 takes requests: call follow() on {self._communicator.rank}"
+            )
         check_request(request, self._vocab_size, self._context_length)
         if request.id in self._scheduler or request.id in self._complete:
             raise ValueError(f"request id {request.id!r} is already in use: choose another")
@@ -171,9 +173,9 @@ class TorchEngine(BuiltinEngine):
     def follow(self) -> None:
         """On a rank other than 0: compute what rank 0 sends, and return when it closes."""
         runner, loader = self._open_runner(), self._open_loader()
-        if not self._ranks.rank:
+        if not self._communicator.rank:
             raise RuntimeError("rank 0 leads: follow() is for the other ranks")
-        while (order := self._ranks.receive()) is not None:
+        while (order := self._communicator.receive()) is not None:
             if isinstance(order, Weight):
                 name = self._layout.tensors[order.number]
                 loader.load(name, order.values.view(self._layout.shapes[name]))
@@ -193,7 +195,7 @@ class TorchEngine(BuiltinEngine):
         self._ranks_in_step = True
         for number, name in enumerate(self._layout.tensors):
             if name in weights:
-                self._ranks.send_weight(number, weights[name])
+                self._communicator.send_weight(number, weights[name])
                 loader.load(name, weights[name])
         loader.finish()
         self._ranks_in_step = False
@@ -249,7 +251,9 @@ class TorchEngine(BuiltinEngine):
         self._complete.clear()
         self._scheduler.clear()
         # After a step that failed, the followers are in its collectives and would never hear.
-        self._ranks.close(tell_followers=not self._ranks.rank and not self._ranks_in_step)
+        self._communicator.close(
+            tell_followers=not self._communicator.rank and not self._ranks_in_step
+        )
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -265,7 +269,7 @@ class TorchEngine(BuiltinEngine):
 
     def _run_on_all_ranks(self, runner: ModelRunner, batch: list[Chunk]) -> Tensor:
         self._ranks_in_step = True
-        self._ranks.send(batch)
+        self._communicator.send(batch)
         logits = runner.run(batch)
         self._ranks_in_step = False
         return logits

@@ -22,11 +22,11 @@ from .._pretrained import (
 from .._weights import WeightLayout
 from . import tensor_parallel
 from .attention import IMPLEMENTATION
+from .communicator import Communicator
 from .compatibility import check_config, check_logits, own_logits, survey, windows_of
 from .kv_memory import KVShape
 from .linear import pack_linear_layers, replace_linear_layers
 from .llama import Llama, is_like_llama
-from .ranks import Ranks
 from .runner import OwnCode
 from .weights import WeightLoader, mark_origins
 
@@ -46,10 +46,14 @@ class LoadedModel:
 
 
 def load(
-    name: str, device: torch.device, dtype: str | None, context_length: int | None, ranks: Ranks
+    name: str,
+    device: torch.device,
+    dtype: str | None,
+    context_length: int | None,
+    communicator: Communicator,
 ) -> LoadedModel:
     """Any failure is a `ValueError` of one line, whose cause has the details."""
-    if ranks.rank:
+    if communicator.rank:
         # Rank 0 shows the progress of all.
         disable_progress_bar()  # type: ignore[no-untyped-call]
     logger.info("loading %s on %s", name, device)
@@ -57,8 +61,8 @@ def load(
     refusal = f"cannot serve model {name!r}"
     with explained(refusal, _OTHER_ENGINES):
         check_config(config)
-        if ranks.size > 1:
-            tensor_parallel.check_divisible(config, ranks.size)
+        if communicator.size > 1:
+            tensor_parallel.check_divisible(config, communicator.size)
     with explained(refusal):
         context_length = choose_context_length(config, context_length)
     precision = choose_dtype(dtype, device, config.dtype)
@@ -68,13 +72,13 @@ def load(
         layout = WeightLayout(module)
         mark_origins(module)
         replace_linear_layers(module)
-        if ranks.size > 1:
+        if communicator.size > 1:
             # On the CPU, so that no GPU ever has to hold the whole model.
-            tensor_parallel.shard(module, ranks)
+            tensor_parallel.shard(module, communicator)
         mark_origins(module.to(device))
     ends = as_token_ids(module.generation_config.eos_token_id)
     # One rank may read its files for longer than the others wait in a collective of the model.
-    ranks.wait_for_all()
+    communicator.wait_for_all()
     with explained(refusal, _OTHER_ENGINES):
         module, kv_shape = _onto_paged_cache(module, device)
     return LoadedModel(

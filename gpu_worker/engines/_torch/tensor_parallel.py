@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .communicator import Communicator
 from .linear import Linear
-from .ranks import Ranks
 from .weights import part_of
 
 # A wrong split gives plausible nonsense, so only layouts that are tested against one rank pass.
@@ -30,8 +30,8 @@ def check_divisible(config: Any, size: int) -> None:
         )
 
 
-def shard(model: Any, ranks: Ranks) -> None:
-    config, rank, size = model.config, ranks.rank, ranks.size
+def shard(model: Any, communicator: Communicator) -> None:
+    config, rank, size = model.config, communicator.rank, communicator.size
     heads = config.num_attention_heads
     own_heads = _share_of_heads(heads, getattr(config, "num_key_value_heads", heads), rank, size)
     if config.model_type == "gpt2":
@@ -45,7 +45,7 @@ def shard(model: Any, ranks: Ranks) -> None:
     _shard_vocabulary(model, rank, size)
     for module in model.modules():
         if isinstance(module, _Collective):
-            module.ranks = ranks
+            module.communicator = communicator
 
 
 def _share(total: int, rank: int, size: int) -> range:
@@ -112,7 +112,7 @@ def _keep_outputs(linear: Linear, *spans: range) -> None:
 class _Collective(nn.Module):
     """A layer that all ranks compute together."""
 
-    ranks: Ranks
+    communicator: Communicator
 
 
 class _SummedLinear(_Collective):
@@ -126,7 +126,7 @@ class _SummedLinear(_Collective):
     def forward(self, hidden: Tensor) -> Tensor:
         output: Tensor = self.part(hidden)
         if output.numel():
-            dist.all_reduce(output, group=self.ranks.model_group)
+            dist.all_reduce(output, group=self.communicator.model_group)
         return output
 
 
@@ -141,7 +141,9 @@ class _SummedEmbedding(_Collective):
     def forward(self, token_ids: Tensor) -> Tensor:
         foreign = (token_ids < self._token_ids.start) | (token_ids >= self._token_ids.stop)
         output: Tensor = self.part((token_ids - self._token_ids.start).masked_fill_(foreign, 0))
-        dist.all_reduce(output.masked_fill_(foreign[..., None], 0), group=self.ranks.model_group)
+        dist.all_reduce(
+            output.masked_fill_(foreign[..., None], 0), group=self.communicator.model_group
+        )
         return output
 
 
@@ -159,5 +161,5 @@ class _GatheredHead(_Collective):
         padded = nn.functional.pad(own, (0, max(self._widths) - own.shape[-1]))
         parts = [torch.empty_like(padded) for _ in self._widths]
         if padded.numel():
-            dist.all_gather(parts, padded, self.ranks.model_group)
+            dist.all_gather(parts, padded, self.communicator.model_group)
         return torch.cat([p[..., :width] for p, width in zip(parts, self._widths, strict=True)], -1)

@@ -9,8 +9,8 @@ from transformers import AutoConfig, Phi3Model
 from gpu_worker.engines import TransformersEngine
 from gpu_worker.engines._torch import linear
 from gpu_worker.engines._torch.cache_size import run_largest_step
+from gpu_worker.engines._torch.communicator import Communicator
 from gpu_worker.engines._torch.loading import load
-from gpu_worker.engines._torch.ranks import Ranks
 
 from ..tiny_models import EOS, TURN, build_model, reference_tokens
 from .driving import SMOL, random_prompt, run_alone, run_batch
@@ -208,7 +208,7 @@ def test_a_stop_string_that_is_a_special_token_ends_an_answer(make_engine):
 
 def test_the_trial_step_that_sizes_a_gpu_cache_fills_a_batch(tiny):
     cpu = torch.device("cpu")
-    model, shapes = load(tiny("llama"), cpu, None, 100, Ranks()), []
+    model, shapes = load(tiny("llama"), cpu, None, 100, Communicator()), []
     model.module.head.register_forward_hook(lambda _, __, logits: shapes.append(logits.shape))
     run_largest_step(model, cpu, block_size=16, max_batch=4, prefill_chunk=256)
     assert shapes == [(5, 320)]

@@ -6,7 +6,7 @@ import pytest
 
 import gpu_worker
 import trpc
-from gpu_worker._router import link
+from gpu_worker._router import remote_worker
 
 from .toy_engine import BLOCK, HANGS, KILLS, RAISES, answer, text_of
 from .workers import child_worker, rest, take, tokens_in, toy_worker, until, until_state
@@ -188,7 +188,7 @@ async def test_a_call_that_a_draining_worker_refuses_runs_on_another(backend):
 
 @pytest.mark.parametrize("harm", [RAISES, HANGS])
 async def test_a_request_moves_off_an_engine_that_fails_or_hangs(harm, monkeypatch):
-    monkeypatch.setattr(link, "_PROBE_SECONDS", 0.05)
+    monkeypatch.setattr(remote_worker, "_PROBE_SECONDS", 0.05)
     prompt = [harm, *PROMPT]
     async with child_worker(fragile=True, step_timeout=0.5) as a, toy_worker() as b:
         async with gpu_worker.route([a.address, b.address]) as router:

@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 import gpu_worker
-from gpu_worker._router import link
+from gpu_worker._router import remote_worker
 
 from .test_router import bias_towards
 from .toy_engine import ToyEngine, answer
@@ -23,8 +23,8 @@ class Freezing(ToyEngine):
 
 @pytest.mark.parametrize("how", ["a step holds the GIL", "SIGSTOP"])
 async def test_a_worker_that_does_not_answer_is_down_and_its_streams_move(how, monkeypatch):
-    monkeypatch.setattr(link, "_PROBE_SECONDS", 0.05)
-    monkeypatch.setattr(link, "_ANSWER_SECONDS", 1)
+    monkeypatch.setattr(remote_worker, "_PROBE_SECONDS", 0.05)
+    monkeypatch.setattr(remote_worker, "_ANSWER_SECONDS", 1)
     prompt = [1] * 9
     async with child_worker(Freezing, fragile=True) as a, toy_worker() as b:
         async with gpu_worker.route([a.address, b.address], close_timeout=0.05) as router:
@@ -38,7 +38,7 @@ async def test_a_worker_that_does_not_answer_is_down_and_its_streams_move(how, m
 
 
 async def test_a_worker_that_connects_and_then_says_nothing_does_not_hold_up_the_start(monkeypatch):
-    monkeypatch.setattr(link, "_JOIN_SECONDS", 0.05)
+    monkeypatch.setattr(remote_worker, "_JOIN_SECONDS", 0.05)
     async with toy_worker(replace=lambda _: {"info": anyio.sleep_forever}) as a:
         with pytest.raises(ConnectionError, match="did not answer within"):
             async with gpu_worker.route([a.address]):

@@ -31,7 +31,7 @@ class Weight(NamedTuple):
     values: Tensor  # Flat.
 
 
-class Ranks:
+class Communicator:
     """This process's place in torch.distributed's default group, or rank 0 of 1 without one."""
 
     def __init__(self) -> None:
