@@ -9,6 +9,7 @@ import logging
 import os
 import queue
 import secrets
+import traceback
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
@@ -86,6 +87,7 @@ class _Actor:
 
     def __init__(self) -> None:
         self._reports: queue.Queue[list[Any]] = queue.Queue(_MOST_UNREAD_REPORTS)
+        self._server: Server | None = None
         self._host: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
 
     def locate(self) -> tuple[str, int, int]:
@@ -109,6 +111,7 @@ class _Actor:
         return [self._reports.get() for _ in range(max(self._reports.qsize(), 1))]
 
     def drain(self, grace: float) -> None:
+        assert self._server is not None
         self._server.shutdown_nowait(grace)
 
     def _serve(
@@ -131,7 +134,9 @@ class _Actor:
             )
             run_loop(backend, serving)
         except BaseException as error:
-            self._reports.put(reports.failed(error))
+            if self._server is not None:  # the owner's block may raise it much later, or never
+                traceback.print_exception(error)
+            self._reports.put(reports.failed(error, self._server))
         else:
             self._reports.put(reports.ended())
 
@@ -238,8 +243,6 @@ class _Life:
             while not self.reports.is_torn_down:
                 for report in await _result(self._actor.next_reports.remote()):
                     self.reports.add(report)
-                    if report[0] == "failed" and self.reports.is_torn_down:
-                        logger.error("%s failed in its teardown:\n%s", self._name, report[3])
         except RayActorError as error:
             self.reports.note_end(f"died on Ray: {' '.join(str(error).split())}", is_clean=False)
         else:

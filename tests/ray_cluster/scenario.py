@@ -4,6 +4,7 @@ import json
 import logging.handlers
 import os
 import sys
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import anyio
@@ -11,6 +12,8 @@ import ray
 
 import trpc
 import trpc.ray
+from trpc._members.launcher import Recipe
+from trpc._spawn import make_plan
 
 from ..framework.members.services import Collective
 
@@ -30,6 +33,24 @@ class Placed:
 
 def broken():
     raise FileNotFoundError("no such model")
+
+
+@asynccontextmanager
+async def ending(how):
+    yield Placed()
+    if how == ["raises"]:
+        raise OSError("the disk is full")
+    if how == ["hangs"]:
+        await anyio.sleep_forever()
+
+
+async def stop_error_of(how):
+    recipe = Recipe(make_plan(ending, args=[how], grace=1), None, None, False)
+    launcher = trpc.ray.Cluster()._make_launcher(recipe)
+    how.clear()  # the member must get the argument as it was
+    async with launcher.start("member 0", 0, 1) as child:
+        pass
+    return repr(child.stop_error)
 
 
 def hosts(members):
@@ -101,6 +122,7 @@ async def main():
     seen["failed start"] = str(await error_of(trpc.pool(broken, 1, place=trpc.ray.Cluster()), ""))
     too_much = trpc.ray.Cluster(num_gpus=3, placement_timeout=0.5)
     seen["no room"] = str(await error_of(trpc.pool(Placed, 1, place=too_much), ""))
+    seen["stops"] = [await stop_error_of([how]) for how in ("well", "raises", "hangs")]
     await lose_a_node()
     actors = ray._private.state.actors().values()
     seen["actors left"] = sum(actor["State"] != "DEAD" for actor in actors)

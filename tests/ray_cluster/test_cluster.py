@@ -89,3 +89,10 @@ def test_a_group_spans_the_nodes_and_names_a_rank_that_dies(seen):
 def test_a_failed_start_and_a_lack_of_room_are_raised_with_their_cause(seen):
     assert "member 0 of broken failed to start: FileNotFoundError" in seen["failed start"]
     assert "no room for member 0 of Placed" in seen["no room"]
+
+
+def test_a_teardown_that_raises_or_outlasts_its_grace_is_handed_to_the_owner(seen):
+    well, raises, hangs = seen["stops"]
+    assert well == "None"
+    assert "member 0 failed in its teardown: OSError: the disk is full" in raises
+    assert "RPCTimeout('member 0 was killed: its teardown outlasted grace=1 s" in hangs

@@ -46,7 +46,7 @@ def _die_with_parent(lifeline: int) -> None:
 class _Child:
     def __init__(self, parent: socket.socket) -> None:
         self._parent = parent
-        self._is_ready = False
+        self._server: Server | None = None
         self._sending = threading.RLock()
 
     def run(self) -> int:
@@ -72,9 +72,9 @@ class _Child:
             )
             servers_error = run_loop(plan["backend"], serving)
         except BaseException as error:
-            if self._is_ready:  # the parent's block may raise it much later, or never
+            if self._server is not None:  # the parent's block may raise it much later, or never
                 traceback.print_exception(error)
-            self._report(reports.failed(error))
+            self._report(reports.failed(error, self._server))
             return 1
         self._report(reports.ended())
         return 0 if servers_error is None else 1
@@ -86,7 +86,7 @@ class _Child:
 
     async def _report_and_obey(self, one_thread: bool, server: Server) -> None:
         """Each order is a grace with which to stop. The end of the orders leaves none."""
-        self._is_ready = True
+        self._server = server
         self._report(reports.ready(server, one_thread))
         with suppress(ConnectionError):
             while True:

@@ -47,7 +47,10 @@ def ended() -> list[Any]:
     return ["ended"]
 
 
-def failed(error: BaseException) -> list[Any]:
+def failed(error: BaseException, server: Server | None) -> list[Any]:
+    # A teardown may raise the very error that failed the server, which its callers have had.
+    if server is not None and error is server._error:
+        return ended()
     message = summarize(error)
     if isinstance(error, RuntimeError) and any(words in message for words in _NESTED_LOOP):
         message += "; a factory that runs an event loop of its own needs one_thread=True"

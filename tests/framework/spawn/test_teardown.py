@@ -39,6 +39,13 @@ async def saving_slowly(checkpoint):
     Path(checkpoint).write_text("saved")
 
 
+@asynccontextmanager
+async def failing_twice():
+    fault = MemoryError("out of memory")
+    yield {"fail": lambda: trpc.current_call().server.fail(fault)}
+    raise fault
+
+
 @pytest.fixture
 def no_leeway(monkeypatch):
     monkeypatch.setattr("trpc._spawn.reports._LEEWAY", 0)
@@ -86,6 +93,12 @@ async def test_the_failed_teardown_of_a_child_that_was_stopped_earlier_is_raised
         async with child:
             status = await child.stop()
     assert status == 1
+
+
+def test_the_error_that_failed_the_server_is_not_raised_a_second_time():
+    with trpc.spawn(failing_twice) as client:
+        with pytest.raises(trpc.RPCConnectionLost, match="out of memory"):
+            client.fail().remote()
 
 
 @pytest.mark.parametrize("how", ["raises", "hangs"])
