@@ -164,6 +164,27 @@ async def test_a_caller_that_left_is_not_run_again(backend):
     assert (calls, runs) == (["stays"], [["leaves", "stays"], ["stays"]])
 
 
+async def test_a_half_whose_callers_have_left_is_cancelled_and_the_other_half_runs(backend):
+    journal = Journal()
+
+    @trpc.batched(max_size=2, max_wait=3600, idempotent=True)
+    async def echo(items):
+        if len(items) > 1:
+            raise MemoryError
+        if items == ["hangs"]:
+            journal.note("began")
+            await anyio.sleep_forever()
+        return items
+
+    async with anyio.create_task_group() as tasks, anyio.create_task_group() as leaving:
+        leaving.start_soon(echo, "hangs")
+        await anyio.wait_all_tasks_blocked()
+        (calls := Outcomes(tasks)).start(echo("stays"))
+        await journal.wait("began")
+        leaving.cancel_scope.cancel()
+    assert calls == ["stays"]
+
+
 async def test_an_error_that_no_caller_stayed_for_is_logged(backend, caplog):
     journal = Journal()
 

@@ -2,13 +2,14 @@
 
 One batch runs at a time. Its task starts when a caller arrives at an idle queue, or when the batch
 before it ends. It takes its items only once it has waited for them, and is cancelled when it has no
-caller left. A queue exists only while it has a batch, so nothing is started or stopped with the
-service.
+caller left. The halves of a batch that is split are batches of their own, which go first.
+
+A queue exists only while it has a batch, so nothing is started or stopped with the service.
 """
 
 import logging
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar, copy_context
@@ -53,17 +54,25 @@ class _Item(Job[Any]):
 
 
 class _Batch:
+    owner: Owner  # from its start on
     task: Task | None = None
     #: Where a plain function is at work on it.
     thread: threading.Thread | None = None
-    #: Whether the function has been called, for the present part of a batch that was split.
+    #: Whether the function has been called.
     has_begun = False
-    is_collecting = True
 
-    def __init__(self, owner: Owner) -> None:
-        self.owner = owner
+    def __init__(self, items: Iterable[_Item] = ()) -> None:
         #: Those that still wait for it.
         self.items: dict[_Item, None] = {}
+        for item in items:
+            self.add(item)
+        self.is_collecting = not self.items
+
+    def add(self, item: _Item) -> None:
+        self.items[item] = None
+        item.batch = self
+        if item.call is not None:
+            item.call.batch = self
 
     def answer(self, item: _Item, outcome: Any) -> None:
         if self.items.pop(item, True):  # it has left
@@ -98,6 +107,7 @@ class Queue:
         # Each has a waiting task behind it, so a server's max_calls bounds them.
         self._waiting: OrderedDict[_Item, None] = OrderedDict()
         self._filled = Condition()
+        self._halves: deque[_Batch] = deque()  # fewer than max_size
         self._batch: _Batch | None = None
 
     async def call(self, arguments: Arguments, runtime: Runtime) -> Any:
@@ -138,8 +148,9 @@ class Queue:
             batch.cancel()
 
     def _start_batch(self) -> None:
-        first = next(iter(self._waiting))
-        batch = self._batch = _Batch(choose_owner(self._function, first.call, first.context))
+        batch = self._batch = self._halves.popleft() if self._halves else _Batch()
+        first = next(iter(batch.items or self._waiting))
+        batch.owner = choose_owner(self._function, first.call, first.context)
         context = first.context.copy()
         context.run(served.set, None)  # a batch must not take on the deadline of one of its callers
         batch.task = batch.owner.start(partial(self._serve, batch), self._function.name, context)
@@ -148,7 +159,9 @@ class Queue:
         batch.task = None
         if self._batch is batch:
             self._batch = None
-            if self._waiting:
+            while self._halves and not self._halves[0].items:
+                self._halves.popleft()
+            if self._halves or self._waiting:
                 self._start_batch()
             else:
                 self._on_idle()
@@ -171,22 +184,17 @@ class Queue:
 
     async def _collect(self, batch: _Batch) -> None:
         runtime, waiting, options = batch.owner.runtime, self._waiting, self._options
-        if options.max_wait and waiting:
+        if options.max_wait and waiting and batch.is_collecting:
             left = next(iter(waiting)).arrived + options.max_wait - runtime.now()
             await self._filled.wait_for(lambda: len(waiting) >= options.max_size, runtime, left)
         await runtime.checkpoint()  # calls that arrived together with the first get to join
-        batch.is_collecting = False
-        while waiting and len(batch.items) < options.max_size and self._batch is batch:
-            item, _ = waiting.popitem(last=False)
-            batch.items[item] = None
-            item.batch = batch
-            if item.call is not None:
-                item.call.batch = batch
+        if batch.is_collecting and self._batch is batch:
+            batch.is_collecting = False
+            for _ in range(min(len(waiting), options.max_size)):
+                batch.add(waiting.popitem(last=False)[0])
 
     async def _run(self, batch: _Batch, items: list[_Item]) -> None:
-        """Answers each of `items`, if need be by running their two halves in turn."""
-        batch.has_begun = False
-        if not _drop_those_that_left(batch, items):
+        if not items:
             return
         try:
             outcomes = await self._call_function(batch, items)
@@ -195,17 +203,15 @@ class Queue:
                 raise
             release_frames(error)
             if not batch.has_begun:  # it found no thread, which is no item's fault
-                return self._fail(batch, items, error)
-            if not self._options.idempotent or len(items) <= 1:
-                return self._fail(batch, items, self._for_callers(error, items))
-            logger.info("a batch of %r raised, and is split", self._function.name, exc_info=error)
+                self._fail(batch, error)
+            elif self._options.idempotent and len(items) > 1 and batch.items:
+                self._split(batch, error)
+            else:
+                self._fail(batch, self._for_callers(error, items))
         else:
             for index, item in enumerate(items):
                 batch.answer(item, outcomes[index])
-            return outcomes.clear()  # an exception among them refers to frames that hold the list
-        half = len(items) // 2
-        await self._run(batch, items[:half])
-        await self._run(batch, items[half:])
+            outcomes.clear()  # an exception among them refers to the frames that hold this list
 
     async def _call_function(self, batch: _Batch, items: list[_Item]) -> list[Any]:
         if self._function.is_async:
@@ -218,7 +224,9 @@ class Queue:
     def _call_in_thread(self, batch: _Batch, items: list[_Item]) -> list[Any]:
         with self._lock:
             batch.has_begun = True
-            if not _drop_those_that_left(batch, items):  # it may have waited long for this thread
+            # Callers may have left while the batch waited for this thread.
+            items[:] = [item for item in items if item in batch.items]
+            if not items:
                 return []
             batch.thread = threading.current_thread()
             try:
@@ -235,12 +243,17 @@ class Queue:
         message = f"the batch of {name!r} served other clients too, so see the server's log"
         return only_the_type(error, message)
 
-    def _fail(self, batch: _Batch, items: Iterable[_Item], error: BaseException) -> None:
-        waiting = [item for item in items if item in batch.items]
-        if not waiting:
+    def _split(self, batch: _Batch, error: BaseException) -> None:
+        logger.info("a batch of %r raised, and is split", self._function.name, exc_info=error)
+        items, batch.items = list(batch.items), {}
+        middle = len(items) // 2
+        self._halves.extendleft(_Batch(half) for half in (items[middle:], items[:middle]) if half)
+
+    def _fail(self, batch: _Batch, error: BaseException) -> None:
+        if not batch.items:
             name = self._function.name
             logger.warning("a batch of %r raised after its callers left", name, exc_info=error)
-        for item in waiting:
+        for item in list(batch.items):
             batch.answer(item, error)
 
 
@@ -248,12 +261,6 @@ def _is_for_the_task(error: BaseException) -> bool:
     """Whether it is Ctrl-C or a cancellation, and so no outcome for a caller."""
     has_interrupt = BaseExceptionGroup("", [error]).subgroup(KeyboardInterrupt) is not None
     return has_interrupt or is_cancellation(error)
-
-
-def _drop_those_that_left(batch: _Batch, items: list[_Item]) -> bool:
-    """Returns whether any remain."""
-    items[:] = [item for item in items if item in batch.items]
-    return bool(items)
 
 
 def _copy_each(items: list[_Item], rows: list[Any]) -> list[Any]:
