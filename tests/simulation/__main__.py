@@ -40,7 +40,7 @@ def show(seed):
     schedule = plan(seed)
     pprint(schedule, width=120, compact=True)
     ledger = play(schedule)
-    pprint((ledger.lives, dict(enumerate(ledger.calls))), width=120, compact=True)
+    pprint((ledger.lives, dict(enumerate(ledger.calls)), ledger.batches), width=120, compact=True)
 
 
 def main():

@@ -14,6 +14,7 @@ from .service import Planned
 _ROUNDING = 1e-9
 # A timeout lets a scope whose deadline is this near have the last word.
 _TIMEOUT_SLACK = 0.02
+_STREAM_TAKEN = "an earlier attempt has taken its stream"
 
 
 def check(schedule, ledger):
@@ -22,6 +23,8 @@ def check(schedule, ledger):
     ledger.expect(ledger.faults_seen == ledger.faults_raised, "faults surface", seen)
     _check_answers(ledger)
     _check_order(schedule, ledger)
+    for batch in ledger.batches:
+        _check_batch(schedule, ledger, batch)
     for call, history in zip(schedule.calls, ledger.calls, strict=True):
         if history.outcome is not None:  # the others have been reported as hung
             _CallCheck(schedule, ledger, call, history).check()
@@ -50,6 +53,23 @@ def _check_order(schedule, ledger):
         ledger.expect(sends == sorted(sends), "order of starts", f"they started as {numbers}")
 
 
+def _check_batch(schedule, ledger, batch):
+    def expect(condition, detail):
+        ledger.expect(condition, "batches", f"{batch.numbers} {detail}")
+
+    run, callers = batch.run, batch.callers
+    expect(len(callers) <= schedule.batching["max_size"], "is too large")
+    expect(all(caller.stopped >= run.started for caller in callers), "has a caller that had left")
+    last_left = max(caller.stopped for caller in callers)
+    expect(run.stopped <= last_left, "outlived its callers")
+    if run.how == "cancelled":
+        is_crash = ledger.lives[run.life].ending == "crash"
+        expect(run.stopped >= last_left or is_crash, "was cancelled while a caller waited")
+    is_run_again = any(caller.batches[-1] is not batch for caller in callers)
+    may_run_again = schedule.batching["idempotent"] and run.how == "raised"
+    expect(may_run_again or not is_run_again, "was run again")
+
+
 def _after(start, ticks):
     return math.inf if ticks is None else start + ticks * TICK
 
@@ -60,7 +80,7 @@ class _CallCheck:
         self.ledger = ledger
         self.call = call
         self.history = history
-        self.run = history.runs[0] if history.runs else None
+        self.run = history.runs[-1] if history.runs else None
         self.delay = schedule.delay * TICK
         self.is_one_way = call.kind == "one-way"
         self.closed = ledger.closed.get(call.client, math.inf)
@@ -76,8 +96,8 @@ class _CallCheck:
 
     def check(self):
         history = self.history
-        for runs in (history.runs, history.sources):
-            self.expect(len(runs) <= 1, "runs once", f"it ran {len(runs)} times")
+        for runs, most in ((history.runs, 1 + history.server_retries), (history.sources, 1)):
+            self.expect(len(runs) <= most, "runs once", f"it ran {len(runs)} times")
             self.expect(all(run.cleanups == 1 for run in runs), "nothing left", "it never ended")
         latest = min(self.cancelled, self.deadline, self.timeout + _TIMEOUT_SLACK)
         self.expect(history.ended <= latest, "prompt caller", "it outstayed a cancel or deadline")
@@ -86,8 +106,8 @@ class _CallCheck:
         elif history.outcome == "error":
             self._check_error(history.error)
         self._check_prefixes()
-        if self.run is not None:
-            self._check_handler(self.run)
+        for run in history.runs:
+            self._check_handler(run)
         for source in history.sources:
             self.expect(source.stopped <= history.ended, "cancelled", "its upload outlived it")
 
@@ -103,6 +123,7 @@ class _CallCheck:
             self.expect(len(history.received) == call.items, "prefix", "it ended short")
         else:
             self.expect(history.result == 0, "values", f"its result is {history.result}")
+            self.expect(call.in_batch in (None, "succeeds"), "batches", "its error was lost")
 
     def _check_prefixes(self):
         history, run = self.history, self.run
@@ -119,7 +140,14 @@ class _CallCheck:
         self.expect(self._is_explained(error), "true errors", f"nothing explains {error!r}")
         if isinstance(error, trpc.RPCOverloaded) or not getattr(error, "may_have_run", True):
             self.expect(run is None, "runs once", f"it ran, though {error!r} invites a retry")
-        if isinstance(error, trpc.RPCRemoteError) and self.call.streams and run:
+        # A large item may be halfway across when middleware gives up.
+        was_cut_short = "GaveUp" in str(error) or _STREAM_TAKEN in str(error)
+        if (
+            isinstance(error, trpc.RPCRemoteError)
+            and self.call.streams
+            and run
+            and not was_cut_short
+        ):
             unsendable = "Planned" not in str(error)
             is_whole = len(history.received) == run.yielded - unsendable
             self.expect(is_whole, "prefix", "the error overtook an item")
@@ -138,6 +166,10 @@ class _CallCheck:
                 return call.kind == "missing"
             case trpc.RPCRemoteError() if run and run.how == "raised" and "Planned" in str(error):
                 return isinstance(error, trpc.RPCStreamingError) == call.streams
+            case trpc.RPCRemoteError() if "GaveUp" in str(error):
+                return history.gives_up <= history.ended
+            case trpc.RPCRemoteError() if _STREAM_TAKEN in str(error):
+                return call.uploads and history.server_retries
             case trpc.RPCStreamingError():
                 return call.streams and self._is_too_large(call.reply_size)
             case trpc.RPCEncodeError() if "has spent their stream" in str(error):
@@ -173,10 +205,12 @@ class _CallCheck:
             "one life",
             "it was made for one server, and ran on the next",
         )
-        self.expect(run.started <= life.stopping, "drains", "it started during a shutdown")
+        is_new = run is history.runs[0] and run.started > life.stopping
+        self.expect(not is_new, "drains", "it started during a shutdown")
         # When each reason to stop arose, and by when the server has to know.
         reasons = [
             (life.end_of_grace, life.end_of_grace),
+            (run.given_up, run.given_up),
             (self.timeout, self.timeout + self.delay),
         ]
         if self.is_one_way:

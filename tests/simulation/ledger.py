@@ -28,6 +28,17 @@ class Run:
     yielded: int = 0
     received: list = field(default_factory=list)
     saw_end: bool = False
+    given_up: float = math.inf  # when the server's middleware stops waiting for it
+    batches: list = field(default_factory=list, repr=False)  # those that its item was in
+
+
+@dataclass(slots=True)
+class Batch:
+    """One run of the batched function."""
+
+    run: Run
+    numbers: list  # of the calls
+    callers: list = field(repr=False, compare=False)  # their handlers' runs
 
 
 @dataclass(slots=True)
@@ -45,6 +56,8 @@ class History:
     waiting_since: float = 0.0
     runs: list = field(default_factory=list)
     sources: list = field(default_factory=list)
+    server_retries: int = 0
+    gives_up: float = math.inf  # when the server's middleware does, on the latest attempt
 
 
 @dataclass(slots=True)
@@ -58,6 +71,7 @@ class Lifetime:
 class Ledger:
     def __init__(self, schedule):
         self.calls = [History() for _ in schedule.calls]
+        self.batches = []
         self.lives = []
         self.cuts = []
         self.closed = {}  # when each client was

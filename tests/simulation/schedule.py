@@ -10,6 +10,7 @@ MIB = 1 << 20
 SMALL_MESSAGE_LIMIT = 2000
 # Longer than all else in a schedule: a handler that works so long has to be cancelled.
 LONG = 64
+_KINDS = (*("unary",) * 4, *("one-way", "stream") * 2, "stream", "upload", "duplex")
 
 
 @dataclass(slots=True)
@@ -17,7 +18,7 @@ class Call:
     number: int
     client: int
     at: int
-    kind: str  # unary, one-way, stream, upload, duplex or missing
+    kind: str  # unary, one-way, batched, stream, upload, duplex or missing
     size: int  # of the argument
     reply_size: int  # of the result, or of each item
     work: int  # before the result, or before each item
@@ -35,6 +36,7 @@ class Call:
     upload_size: int = 0
     upload_pause: int = 0
     upload_raises: bool = False
+    in_batch: str | None = None  # what its item does: succeeds, fails, or spoils the whole batch
 
     @property
     def uploads(self):
@@ -71,6 +73,9 @@ class Schedule:
     server_options: dict
     client_options: list
     server_middleware: bool
+    server_patience: int | None  # after which another middleware gives up on an attempt
+    server_retries: bool  # by a third, when an attempt has raised or was given up
+    batching: dict  # the options of the batched method
     client_middleware: bool
     client_retries: bool  # by another middleware, when a call is refused
     lives: list
@@ -102,7 +107,8 @@ def plan(seed):
     span = dice.pick(1, 2, 4, 8)
     clients = dice.pick(1, 1, 1, 1, 2)
     has_large = dice.chance(0.03)
-    calls = [_call(dice, n, clients, span, has_large) for n in range(3 + dice.below(5))]
+    kinds = _KINDS + ("batched",) * dice.pick(0, 0, 0, 3, 30)
+    calls = [_call(dice, n, kinds, clients, span, has_large) for n in range(3 + dice.below(5))]
     events = [Event(call.at, "call", call.number, dice.steps() // 3) for call in calls]
     for call in calls:
         if call.cancel is not None:
@@ -132,6 +138,13 @@ def plan(seed):
         server_options=_limits(dice) | ({"max_calls": 2} if dice.chance(0.1) else {}),
         client_options=client_options,
         server_middleware=dice.chance(0.2),
+        server_patience=dice.pick(1, 2, 4) if dice.chance(0.12) else None,
+        server_retries=dice.chance(0.15),
+        batching={
+            "max_size": dice.pick(1, 2, 3, 8),
+            "max_wait": dice.pick(0, 0, 1, 3) * TICK,
+            "idempotent": dice.chance(0.5),
+        },
         client_middleware=(has_middleware := dice.chance(0.2)),
         client_retries=has_middleware and dice.chance(0.5),
         lives=[*lives, Life(dice.pick(0, 0, 0, 2))],
@@ -157,13 +170,13 @@ def _life(dice, span):
     return Life(dice.pick(0, 0, 0, 2), 1 + dice.below(span + 6), dice.steps(), ending, grace)
 
 
-def _call(dice, number, clients, span, has_large):
+def _call(dice, number, kinds, clients, span, has_large):
     def size():
         if has_large and dice.chance(0.2):
             return dice.pick(MIB + 1, 2 * MIB + 1, 3 * MIB)  # the last two wait for credit
         return dice.pick(0, 0, 0, 0, 40, 300, 3000)
 
-    kind = dice.pick(*("unary",) * 4, *("one-way", "stream") * 2, "stream", "upload", "duplex")
+    kind = dice.pick(*kinds)
     call = Call(
         number=number,
         client=dice.below(clients),
@@ -184,6 +197,8 @@ def _call(dice, number, clients, span, has_large):
         call.timeout = dice.below(9)
     if dice.chance(0.1):
         call.work = LONG
+    if call.kind == "batched":
+        call.in_batch = dice.pick(*("succeeds",) * 4, "fails", "spoils")
     if call.streams or call.uploads:
         call.items = dice.below(5)
         call.read_pause = dice.pick(0, 0, 0, 1, 2)

@@ -8,6 +8,7 @@ import trio
 
 import trpc
 
+from .ledger import Batch
 from .schedule import MIB, TICK
 
 _NOISE = random.Random(0).randbytes(3 * MIB + 1024)
@@ -67,14 +68,61 @@ class Service:
         self._schedule = schedule
         self._ledger = ledger
         self._life = life
+        self._rows = [bytearray() for _ in range(schedule.batching["max_size"])]
+        self._is_in_batch = False
+        self._batch = trpc.batched(**schedule.batching)(self._run_batch)
 
     async def probe(self):
+        self._ledger.expect(not self._batch._queues, "nothing left", "a queue of batches is kept")
         return self._life
 
     async def unary(self, argument):
         async with self._serving(argument) as (call, _):
             await pause(call.work)
             return parcel(call, 0, call.reply_size)
+
+    async def batched(self, argument):
+        async with self._serving(argument) as (call, run):
+            try:
+                return await self._batch(call, run)
+            except Planned as error:
+                self._check_error_of_batch(call, run, error)
+                raise
+
+    async def _run_batch(self, calls, callers):
+        """Its results lie in memory that the next batch uses again."""
+        ledger = self._ledger
+        batch = Batch(ledger.new_run(self._life), [call.number for call in calls], callers)
+        ledger.batches.append(batch)
+        for caller in callers:
+            caller.batches.append(batch)
+        ledger.expect(not self._is_in_batch, "batches", f"{batch.numbers} ran beside another")
+        self._is_in_batch = True
+        try:
+            with Recorded(batch.run):
+                await pause(max(call.work for call in calls))
+                if spoilers := [call.number for call in calls if call.in_batch == "spoils"]:
+                    raise Planned(*spoilers)
+        finally:
+            self._is_in_batch = False
+        results = []
+        for call, row in zip(calls, self._rows, strict=False):
+            *head, row[:] = parcel(call, 0, call.reply_size)
+            results.append(Planned(call.number) if call.in_batch == "fails" else [*head, row])
+        return results
+
+    def _check_error_of_batch(self, call, run, error):
+        schedule, expect = self._schedule, self._ledger.expect
+        batch = run.batches[-1]
+        if batch.run.how == "returned":
+            is_own = call.in_batch == "fails" and error.args == (call.number,)
+            return expect(is_own, "batches", f"call {call.number} got {error!r}")
+        is_to_blame = len(batch.numbers) == 1 or not schedule.batching["idempotent"]
+        expect(is_to_blame, "batches", f"call {call.number} failed with {batch.numbers}")
+        named = [schedule.calls[number] for number in error.args if type(number) is int]
+        is_private = all(other.client == call.client for other in named)
+        expect(is_private, "private errors", f"call {call.number} got {error!r}")
+        return expect(named or len(batch.numbers) > 1, "batches", f"{call.number} was not told why")
 
     async def upload(self, argument, items):
         async with self._serving(argument) as (call, run):
@@ -121,6 +169,7 @@ class Service:
         context = trpc.current_call()  # first, since Ctrl-C may land in trpc's code
         peer, metadata = context.peer, context.metadata
         run = ledger.new_run(self._life)
+        run.given_up = ledger.calls[call.number].gives_up
         ledger.calls[call.number].runs.append(run)
         ledger.expect(index_of(argument, call, call.size) == 0, "values", f"of call {call.number}")
         is_stamped = metadata.get("stamp") == call.number

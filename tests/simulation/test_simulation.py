@@ -5,6 +5,7 @@ from contextlib import suppress
 import pytest
 import trio
 
+from trpc._batching import queue
 from trpc._client.call import ClientCall
 from trpc._client.end import ClientEnd
 from trpc._connection.stream import Inlet
@@ -98,7 +99,27 @@ def ignore_credit(self):
     return True
 
 
+def swap_the_rows(items, rows):
+    return rows[::-1]
+
+
+def keep_the_rows_in_place(items, rows):
+    return rows
+
+
+def tell_every_caller(self, error, items):
+    return error
+
+
+def never_cancel_a_batch(self):
+    pass
+
+
 SABOTAGES = [
+    (queue, "_copy_each", swap_the_rows, "values"),
+    (queue, "_copy_each", keep_the_rows_in_place, "values"),
+    (queue.Queue, "_for_callers", tell_every_caller, "private errors"),
+    (queue._Batch, "cancel", never_cancel_a_batch, "batches"),
     (ClientEnd, "on_event", forget_a_result, "ends once"),
     (ServerSession, "send_end", answer_twice, "ends once"),
     (ServerCall, "_invoke", run_twice, "runs once"),

@@ -17,6 +17,7 @@ from trpc._transport.memory import _MemoryLink
 from .callers import client_middleware, make_call, retry_once
 from .faults import Bug, Faults, side
 from .ledger import Ledger, Lifetime
+from .middleware import GaveUp, server_middleware
 from .schedule import LONG, TICK
 from .service import Planned, Service, pause
 
@@ -59,7 +60,7 @@ def _tapped(ledger):
 
     def note_log(record):
         # The error of a handler whose caller has left: its own, or that of an item too large.
-        planned = (Planned, trpc.RPCEncodeError)
+        planned = (Planned, GaveUp, trpc.RPCEncodeError)
         is_planned = record.exc_info and isinstance(record.exc_info[1], planned)
         is_expected = is_planned or record.msg.startswith(_EXPECTED_LOGS)
         ledger.expect(is_expected, "quiet log", f"{record.getMessage()} {record.exc_info}")
@@ -77,11 +78,6 @@ def _tapped(ledger):
 async def _let_pass(steps):
     for _ in range(steps):
         await trio.lowlevel.checkpoint()
-
-
-async def _pass_through(request, proceed):
-    request.map_items(list)
-    return await proceed()
 
 
 def _tasks():
@@ -207,7 +203,7 @@ class _World:
             async with trpc.serve(
                 Service(self._schedule, self._ledger, number),
                 self._network.address,
-                middleware=[_pass_through] * self._schedule.server_middleware,
+                middleware=server_middleware(self._schedule, self._ledger),
                 **self._schedule.server_options,
             ) as server:
                 if life.ending is None:
@@ -216,6 +212,7 @@ class _World:
                 else:
                     await self._live_and_end(life, server, scope)
         running = [run for call in self._ledger.calls for run in call.runs if run.life == number]
+        running += [batch.run for batch in self._ledger.batches]
         is_clean = all(run.how for run in running) and not self._ledger.running.total()
         self._ledger.expect(is_clean, "nothing left", "a handler outlives its server")
 
