@@ -1,6 +1,7 @@
 """A result is read before its thread runs anything else, so a handler may reuse its memory."""
 
 import dataclasses
+import importlib
 import threading
 from collections import OrderedDict, namedtuple
 
@@ -12,7 +13,7 @@ import pydantic
 import pytest
 
 import trpc
-from trpc._codec.copying import NoCheapCopy, copy_buffers, copy_cheaply, copy_result
+from trpc._codec.copying import NoCheapCopy, copy_buffers, copy_cheaply, copy_result, is_fresh_array
 from trpc.testing import joined
 
 from .faults.watching import PATIENCE, Outcomes
@@ -241,3 +242,22 @@ def test_a_copy_of_a_tensor_keeps_its_kind_and_its_place_in_a_graph():
         assert (type(twin), twin.requires_grad) == (type(tensor), tensor.requires_grad)
         assert twin.is_leaf == tensor.is_leaf
     assert copy_result(torch.ones(2, 2).max(0)).values.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("library", ["numpy", pytest.param("torch", marks=pytest.mark.worker)])
+def test_only_an_array_that_nothing_else_reaches_goes_uncopied(library):
+    zeros = importlib.import_module(library).zeros
+    kept, viewed = zeros(4), [zeros(4)]
+    view = viewed[0][:2]
+    boxes = [[zeros(4)], [kept], [kept[:]], viewed]
+    assert [*map(is_fresh_array, boxes)] == [True, False, False, False]
+    del view
+    assert is_fresh_array(viewed)
+    if library == "torch":
+        import torch
+
+        shared = zeros(4)
+        boxes = [[shared.detach()], [torch.from_numpy(numpy.zeros(4))], [torch.eye(2).to_sparse()]]
+        exported = viewed[0].numpy()
+        assert not any(map(is_fresh_array, [*boxes, viewed]))
+        del exported

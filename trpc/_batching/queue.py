@@ -24,7 +24,7 @@ from .._runtime import Condition, Job, Runtime, Task, is_cancellation, protected
 from .._served import served
 from .._server.call import ServerCall
 from .errors import only_the_type, release_frames
-from .function import Arguments, BatchFunction
+from .function import Arguments, BatchFunction, Outcomes
 from .owners import Owner, Runner, choose_owner
 
 logger = logging.getLogger("trpc")
@@ -48,9 +48,8 @@ class _Item(Job[Any]):
         self.call = call if isinstance(call, ServerCall) else None
         #: Callers of one origin may see each other's input.
         self.origin = _enclosing_batch.get() if self.call is None else self.call.peer
-        # Code in this process may count on the identity of what it is given, and a peer cannot.
-        is_for_a_peer = self.call is not None and self.call.handler.batching is options
-        self.copy = copy_result if is_for_a_peer else copy_buffers
+        #: Whether its result is to be sent, rather than used by code in this process.
+        self.is_for_a_peer = self.call is not None and self.call.handler.batching is options
 
 
 class _Batch:
@@ -263,12 +262,15 @@ def _is_for_the_task(error: BaseException) -> bool:
     return has_interrupt or is_cancellation(error)
 
 
-def _copy_each(items: list[_Item], rows: list[Any]) -> list[Any]:
+def _copy_each(items: list[_Item], rows: Outcomes) -> list[Any]:
     """Before anything else runs here, which might write to the memory that the rows point into."""
     for index, item in enumerate(items):
+        # A local caller may keep its row for long, so that must not keep the whole array alive.
+        if isinstance(rows[index], BaseException) or (rows.are_private and item.is_for_a_peer):
+            continue
         try:
-            if not isinstance(rows[index], BaseException):
-                rows[index] = item.copy(rows[index])
+            # A local caller may also count on the identity of a list or a record.
+            rows[index] = (copy_result if item.is_for_a_peer else copy_buffers)(rows[index])
         except Exception as error:  # say, no memory for the copy
             rows[index] = error
     return rows

@@ -10,6 +10,7 @@ for a result that refers to one. Objects that cannot be sent are passed on as th
 
 import copy
 import enum
+import functools
 import math
 import sys
 from collections import deque
@@ -48,6 +49,39 @@ def copy_buffers(value: Any) -> Any:
 def copy_cheaply(value: Any) -> Any:
     """A copy that shares nothing mutable with `value`. Raises NoCheapCopy."""
     return value if type(value) in _IMMUTABLE else _Copier(budget=_CHEAP).copy(value)
+
+
+def is_fresh_array(box: list[Any]) -> bool:
+    """Whether `box[0]` is an array or a tensor that nothing else can reach, and so needs no copy.
+
+    It comes in a list, since any variable that held it would count as another way to reach it.
+    """
+    kind = type(box[0])
+    numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
+    if kind is getattr(numpy, "ndarray", None):
+        is_own = box[0].flags.owndata and not box[0].dtype.hasobject
+    elif kind is getattr(torch, "Tensor", None):
+        # Not on a GPU, where CUDA graphs write to memory that nothing else refers to.
+        is_dense = box[0].is_cpu and box[0].layout is torch.strided  # type: ignore[union-attr]
+        can_count = hasattr(torch._C, "_storage_Use_Count")  # type: ignore[union-attr]
+        is_own = is_dense and can_count and box[0].untyped_storage().resizable()
+    else:
+        return False
+    return bool(is_own) and _count_references(box) == _references_to_fresh(kind)
+
+
+def _count_references(box: list[Any]) -> tuple[int, ...]:
+    if not hasattr(box[0], "untyped_storage"):
+        return (sys.getrefcount(box[0]),)  # each view of a numpy array refers to it
+    storage = box[0].untyped_storage()
+    users = sys.modules["torch"]._C._storage_Use_Count(storage._cdata)
+    return sys.getrefcount(box[0]), box[0]._use_count(), sys.getrefcount(storage), users
+
+
+@functools.cache
+def _references_to_fresh(kind: Any) -> tuple[int, ...]:
+    """Measured, since what the interpreter itself adds to a count differs between versions."""
+    return _count_references([kind(1)])
 
 
 class _Copier:

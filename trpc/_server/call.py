@@ -25,7 +25,7 @@ from typing import Any, Literal, Protocol
 import anyio
 
 from .._codec import Parcel
-from .._codec.copying import NoCheapCopy, copy_cheaply, copy_result
+from .._codec.copying import NoCheapCopy, copy_cheaply, copy_result, is_fresh_array
 from .._connection.base import COPIED_AT_ONCE, Connection
 from .._connection.devices import wait_for_device
 from .._connection.failures import describe, failed_after_items, invites_retry, summarize, timed_out
@@ -154,17 +154,18 @@ class ServerCall:
             return True
         if task is None or (current := runtime.current_task()) is None:
             return False
-        # Of other tasks' parents, asyncio says nothing, and anyio knows those of its own groups.
+        # asyncio does not record a task's parent. anyio does, for the tasks of its own groups.
         return current is task.native or anyio.get_current_task().parent_id == id(task.native)
 
     def time_left_to_inherit(self) -> float:
-        # Not once its task has been cancelled, or `finally: await client.clean_up()` would fail.
+        # A cancelled handler passes on no deadline, or `finally: await client.clean_up()` would
+        # time out at once.
         task, is_on_loop = self.task, get_ident() == self.dispatcher.runtime.thread
         is_over = task is None or (is_on_loop and task.cancel_called)
         return math.inf if is_over else self.time_left()
 
     def notice_cancellation(self) -> bool:
-        """For any thread. What a handler returns once it has seen this is a job left half done."""
+        """For any thread. Once this has said yes, the result may be incomplete, and is not sent."""
         if self.reason is None and (self.state != "answered" or self.time_left() <= 0):
             self.reason = self._reason_to_stop()
         return self.reason is not None
@@ -202,7 +203,9 @@ class ServerCall:
                 if type(outcome) is Parcel and outcome.needs_device:
                     outcome = await self._wait_for_device(outcome)
                 if self._deadline != math.inf and task.cancel_called and self.mode != Mode.ONE_WAY:
-                    self.cancel(self._expiry())  # a handler that swallowed that stopped halfway
+                    # The handler swallowed its deadline's cancellation, so its result may be
+                    # incomplete.
+                    self.cancel(self._expiry())
             except BaseException as error:
                 if isinstance(error, KeyboardInterrupt) or (
                     isinstance(error, BaseExceptionGroup) and error.subgroup(KeyboardInterrupt)
@@ -210,7 +213,8 @@ class ServerCall:
                     raise
                 outcome = None
                 if task.cancel_called and is_cancellation(error):
-                    self.cancel(self._expiry())  # any other cancellation has given its reason
+                    # This counts only for a deadline: any other cancellation has set `reason`.
+                    self.cancel(self._expiry())
                 else:
                     outcome = self._failure(error)
             try:
@@ -268,7 +272,7 @@ class ServerCall:
             handler.is_stream,
             self.dispatcher.address,
         )
-        self._take("start")  # middleware may have effects too
+        self._take("start")  # middleware may have effects, so from here on the call may have run
         return await run_chain(self.dispatcher.middleware, request, partial(self._proceed, request))
 
     @protected
@@ -294,7 +298,7 @@ class ServerCall:
             self._attempts_ended += 1
 
     def _check_repeatable(self, request: Request) -> None:
-        """Attempts share the call's streams, and part of a stream must not pass for the whole."""
+        """Attempts share the call's streams, so a retry could mistake a stream's rest for all."""
         awaited = self._attempts_begun - self._attempts_ended
         is_thread_left = sum(not job.is_done for job in self._jobs) > awaited
         refusal = f"cannot run {self.handler.name!r} again: an earlier attempt"
@@ -375,7 +379,10 @@ class ServerCall:
     def _call_for_middleware(
         self, hold: Hold, args: list[Any], kwargs: dict[str, Any], transform: _Transform
     ) -> Any:
-        result = self._call_plainly(args, kwargs, transform)
+        box = [self._call_plainly(args, kwargs, transform)]
+        if is_fresh_array(box):
+            return box.pop()
+        result = box.pop()
         try:
             return copy_cheaply(result)
         except NoCheapCopy:
@@ -384,7 +391,7 @@ class ServerCall:
         return copy_result(result) if hold.is_awaited and not hold.is_needed else result
 
     def _report_queued(self, is_queued: bool) -> None:
-        """Now, since the caller's own timer will end the call before our answer could say so."""
+        """Tell the caller now, since its own timeout will end the call before our answer comes."""
         self._is_queued = is_queued
         self._connection.session.report_queued(self.id, is_queued)
         self._connection.flush()
@@ -442,7 +449,7 @@ class ServerCall:
             self._release_payload()
             self._close_streams()
             if (goodbye := self.dispatcher.goodbye).code == Code.FAILED:
-                self._connection.session.say_goodbye(goodbye)  # which is then every call's answer
+                self._connection.session.say_goodbye(goodbye)  # it answers every call
             outcome = self.reason or outcome
             send_answer(self._connection, self.id, self.handler.name, self.mode, outcome)
 
@@ -463,7 +470,7 @@ class ServerCall:
         return describe(code, f"{name!r} raised {summarize(error)}", error)
 
     def _reason_to_stop(self) -> Failure | None:
-        """One that has arisen, although the loop may not have acted on it yet."""
+        """A shutdown or a deadline that has come, even if the loop has not yet acted on it."""
         if self.dispatcher.is_past_grace() and not self.is_spared:
             return self._shutdown_reason()
         return self._expiry() if self._deadline != math.inf and self.time_left() <= 0 else None

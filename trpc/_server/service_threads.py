@@ -66,7 +66,7 @@ one_thread_of_program: ContextVar[OneThread | None] = ContextVar("trpc.one_threa
 
 
 class TorchModes:
-    """Those of the calling thread that differ from a new thread's. It never imports torch."""
+    """The calling thread's modes of torch that a new thread would lack. It never imports torch."""
 
     def __init__(self) -> None:
         self._steps: list[Callable[[], object]] = []
@@ -87,7 +87,7 @@ class TorchModes:
         return bool(self._steps)
 
     def run(self, function: Callable[[], T]) -> T:
-        """A thread gets them only once, so that a handler can change them as a script could."""
+        """A thread gets the modes only once, so a handler can change them as a script could."""
         if not hasattr(self._thread, "has_them"):
             self._thread.has_them = True
             for step in self._steps:

@@ -53,7 +53,7 @@ class Workers:
         # Each connection's waiting calls, which max_calls bounds. The first connection is next.
         self._queues: OrderedDict[object, OrderedDict[Condition, None]] = OrderedDict()
         self._functions: dict[ThreadJob[Any], Served | None] = {}
-        self._batches: dict[ThreadJob[Any], str] = {}  # among those, with their methods' names
+        self._batches: dict[ThreadJob[Any], str] = {}  # the functions that are batches, with names
         self._generators: dict[ThreadJob[Any], threading.Thread] = {}
         self._ending: list[threading.Thread] = []  # of generators that have returned
         self._has_warned = self._is_closed = False
@@ -125,7 +125,7 @@ class Workers:
         return job.result()
 
     def start_generator(self, function: Callable[[], Any], method: str) -> ThreadJob[Any]:
-        # It does not queue: to wait for an endless stream would be to hang.
+        # A generator is refused rather than queued, since those before it may never end.
         if len(self._generators) >= (most := self._settings.max_stream_threads):
             raise RPCOverloaded(f"{method!r} was refused at max_stream_threads={most}")
         job = self.make_job(function)
