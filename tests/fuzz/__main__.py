@@ -3,6 +3,7 @@
 import argparse
 import random
 import sys
+import time
 from pathlib import Path
 
 import atheris
@@ -17,6 +18,13 @@ with atheris.instrument_imports(include=["trpc"], enable_loader_override=False):
     from .targets import TARGETS, feed
 
 _MOST_BYTES = 4096
+_MOST_CPU_SECONDS = 0.25
+
+
+def _cpu_seconds(data):
+    start = time.thread_time()
+    feed(data)
+    return time.thread_time() - start
 
 
 def _mutator(donors):
@@ -67,7 +75,9 @@ def main():
     flags = [f"-{name}={value}" for name, value in options.items()]
 
     def test_one(data):
-        feed(data)
+        # A second try tells a stall from an import or a collection of garbage.
+        is_quick = any(_cpu_seconds(data) < _MOST_CPU_SECONDS for _ in range(2))
+        assert is_quick, "a small input has stalled its receiver"
 
     atheris.Setup([sys.argv[0], *flags, str(corpus)], test_one, custom_mutator=_mutator(donors))
     atheris.Fuzz()

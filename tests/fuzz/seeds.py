@@ -10,6 +10,8 @@ import importlib.util
 import pathlib
 import uuid
 import zoneinfo
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple
 
 import attrs
 import cbor2
@@ -62,7 +64,56 @@ class Output(collections.OrderedDict):
     logits: object = None
 
 
+@trpc.register(name="fuzz.Access")
+class Access(enum.IntFlag):
+    READ = 1
+
+
+@trpc.register(name="fuzz.Pair")
+class Pair(NamedTuple):
+    left: int
+    right: int = 0
+
+
+@trpc.register(name="fuzz.Constrained")
+class Constrained(pydantic.BaseModel, extra="allow"):
+    count: Annotated[int | decimal.Decimal, pydantic.Field(gt=0)]
+    ratio: Annotated[fractions.Fraction, pydantic.Field(le=1)]
+    price: Annotated[decimal.Decimal, pydantic.Field(max_digits=4, multiple_of=5)]
+    code: Annotated[str, pydantic.Field(pattern="^(a+)+$")]
+    pairs: Sequence[Pair]
+    more: pydantic.JsonValue = None
+    _total: int = 0
+
+    def model_post_init(self, context):
+        self._total = len(self.pairs)
+
+
+@trpc.register(name="fuzz.Hooked")
+class Hooked(msgspec.Struct, dict=True):
+    size: Annotated[float, msgspec.Meta(ge=0, multiple_of=0.5)]
+    note: set[int] | msgspec.UnsetType = msgspec.UNSET
+
+    def __post_init__(self):
+        self.twice = 2 * self.size
+
+
+@trpc.register(name="fuzz.Each")
+@attrs.frozen
+class Each:
+    items: tuple = attrs.field(validator=attrs.validators.deep_iterable(attrs.validators.ge(0)))
+
+
+def _records_of_each_kind():
+    yield Constrained(count=1, ratio="1/2", price=5, code="a", pairs=[Pair(1)], extra=[1])
+    yield from (Hooked(1), [Hooked(1, {2})] * 16, [Pair(1)] * 16, Each((1, 2)), Access(9))
+    # Parts that would be costly elsewhere, for the fuzzer to move about.
+    yield [range(2**21), np.empty((2**21, 0)), decimal.Decimal("1e4000000"), 2**4000]
+    yield {(-1, -2), (-2, -1), 2**61 - 1, 0, np.int64(1), range(3)}
+
+
 def _everyday_values():
+    yield from _records_of_each_kind()
     state = collections.OrderedDict(a=1)
     state._metadata = {"": {"version": 1}}
     output = Output(1)
@@ -211,6 +262,7 @@ def dictionary():
     words += [b"\x9f", b"\xbf", b"\x5f", b"\xff", b"\x1b" + b"\xff" * 8, b"\x9a\xff\xff\xff\xff"]
     text = "O V0 U0 S0 T <f8 >c16 M8[ns] (2,3) ?, ../ sNaN Infinity complex32 float8_e4m3fn bits8"
     text += " built-in registered other __notes__ __cause__ args SystemExit KeyboardInterrupt"
+    text += " .x .__class__ ._total add_note offset end_offset"
     text += " __items__ __unset__ _metadata WindowsPath EigResult linalg_svd strided mkldnn meta"
     words += text.encode().split()
     return "".join('"{}"\n'.format("".join(f"\\x{byte:02x}" for byte in word)) for word in words)

@@ -1,11 +1,12 @@
 """An input is `[target, steps]` in CBOR. Whatever it holds, only two errors may come of it."""
 
-import sys
+import tracemalloc
+from contextlib import suppress
 
 import cbor2
 import numpy as np
 
-from trpc._codec import Decoder, Encoder, Received
+from trpc._codec import Admitted, Decoder, Encoder, Received
 from trpc._connection.failures import to_error
 from trpc._errors import ProtocolError, RPCEncodeError
 from trpc._protocol import Code, Failure
@@ -15,9 +16,28 @@ from .sessions import LIMITS, ClientEnd, ServerEnd
 from .trees import bytes_of
 
 _DECODER = Decoder(LIMITS)
+_SERVERS_DECODER = Decoder(LIMITS, None, Admitted(only_parameters=True))
 _ENCODER = Encoder(LIMITS)
-# Objects that a library may make once, as for a class or a table that it fills on demand.
-_FIRST_USE = 20_000
+# In bytes, for any input, and for each byte of its body.
+_MEMORY_FOR_ANY = 4 << 20
+_MEMORY_PER_BYTE = 1024
+
+
+def _peak_memory(payload):
+    """Of decoding it, whether it is accepted or refused."""
+    tracemalloc.start()
+    try:
+        with suppress(ProtocolError, RPCEncodeError):
+            _SERVERS_DECODER.decode(payload)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def _check_memory(payload, body, data):
+    allowed = _MEMORY_FOR_ANY + _MEMORY_PER_BYTE * len(body) + 2 * len(data)
+    # Twice, since a library may fill a table or import a module on first use.
+    assert any(_peak_memory(payload) < allowed for _ in range(2)), "a small input allocated much"
 
 
 def play_values(steps):
@@ -26,10 +46,9 @@ def play_values(steps):
             case ["value", body, data]:
                 data = bytes_of(data)
                 body = bytes_of(body)
-                blocks = sys.getallocatedblocks()
-                value = _DECODER.decode(Received(body, memoryview(data)) if data else body)
-                built = sys.getallocatedblocks() - blocks
-                assert built < _FIRST_USE + 8 * len(body), "a small input has built a large value"
+                payload = Received(body, memoryview(data)) if data else body
+                _check_memory(payload, body, data)
+                value = _DECODER.decode(payload)
                 if isinstance(value, np.ndarray):
                     assert value.nbytes <= len(data) + len(body), (
                         "an array holds more than was sent"

@@ -8,7 +8,7 @@ from collections import deque
 from typing import Any
 
 from .._codec import Unregistered
-from .._codec.coders import ITEMS, UNSET
+from .._codec.records import ITEMS, UNSET
 from .._connection.failures import summarize
 
 _BYTES = "$bytes"

@@ -13,7 +13,7 @@ import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from .coders import has_fields, is_pydantic_model
+from .records import has_fields, is_pydantic_model
 
 # What these hold is no value.
 _OPAQUE = (type, collections.abc.Callable, typing.ClassVar)
@@ -118,6 +118,9 @@ class Search:
             yield part, scope
 
     def _fields(self, cls: Any) -> Iterator[tuple[Any, _Scope]]:
+        if "__pydantic_validator__" in vars(cls):
+            # pydantic gives this zone to the times that it reads from text.
+            yield sys.modules["pydantic_core"].TzInfo, _Scope(self.unresolved)
         if is_pydantic_model(cls):
             # pydantic has resolved these, local names too. `Page[Item]` is a class of its own.
             scope = self._scope(cls.__module__, {cls.__name__: cls})
@@ -148,6 +151,16 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
         return inspect.signature(function, **_LAZY)
     except (TypeError, ValueError):  # a built-in function may not tell
         return None
+
+
+def owner_of(function: Any) -> type | None:
+    """The class of the method that a function is, or wraps as `@batched` and `partial` do."""
+    while function is not None and not isinstance(function, type):
+        if (bound_to := getattr(function, "__self__", None)) is not None:
+            return bound_to if isinstance(bound_to, type) else type(bound_to)
+        is_partial = isinstance(function, functools.partial)
+        function = function.func if is_partial else getattr(function, "__wrapped__", None)
+    return None
 
 
 def _wrapped(function: Any) -> Any:

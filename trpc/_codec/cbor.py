@@ -83,6 +83,8 @@ def load_cbor(
             max_depth=max_depth + 1,
             allow_indefinite=False,
             allow_duplicate_keys=False,
+            # Keys that are not text can be made to collide, so they come in a tag, which checks.
+            strict_hashable_types=True,
         )
     except CBORDecodeError as error:
         cause: BaseException = error

@@ -21,7 +21,7 @@ from typing import Any
 
 from .._limits import KIB
 from . import registry, standard
-from .coders import has_fields
+from .records import has_fields
 
 _IMMUTABLE = frozenset({str, int, float, bool, bytes, type(None), range, Fraction, *standard.FIXED})
 _CONTAINERS = (list, tuple, dict, deque, set, frozenset)

@@ -11,11 +11,12 @@ import math
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from itertools import takewhile
 from typing import Any
 
 from .._errors import ProtocolError, RPCEncodeError
 from .._limits import KIB, LARGE, MAX_CBOR_SIZE, Limits
-from . import exceptions, packing, registry, standard, tags
+from . import costs, exceptions, packing, registry, standard, tags
 from .cbor import OnlyTheseTags, TagDecoder, load_cbor
 from .signatures import Admitted
 from .tags import Unbuildable, expect
@@ -52,23 +53,6 @@ def _spread(build: Callable[..., Any]) -> TagDecoder:
     return lambda content, _immutable: build(*expect(list, content))
 
 
-def _dict(flat: list[Any]) -> dict[Any, Any]:
-    mapping = dict(zip(flat[::2], flat[1::2], strict=True))
-    if 2 * len(mapping) != len(flat):
-        raise ValueError("a key is repeated")
-    return mapping
-
-
-def _hashing(make: Callable[[Any], Any]) -> TagDecoder:
-    def build(members: list[Any]) -> Any:
-        try:
-            return make(members)
-        except TypeError as error:  # say, a type that is hashable only as the sender defines it
-            raise Unbuildable(f"a key or member is not hashable here: {error}") from error
-
-    return _taking(list, build)
-
-
 @functools.cache
 def _import(module: str, library: str) -> Any:
     try:
@@ -86,9 +70,6 @@ _SELF_CONTAINED = OnlyTheseTags(
         tags.POSITIVE_BIGNUM: _taking(bytes, int.from_bytes),
         tags.NEGATIVE_BIGNUM: _taking(bytes, lambda raw: -1 - int.from_bytes(raw)),
         tags.TUPLE: _taking(list, tuple),
-        tags.SET: _hashing(set),
-        tags.FROZENSET: _hashing(frozenset),
-        tags.DICT: _hashing(_dict),
         tags.SURROGATE_STR: _taking(bytes, lambda raw: raw.decode("utf-8", "surrogatepass")),
         tags.EXCEPTION: _taking(list, exceptions.rebuild),
         tags.NUMBERS: _spread(packing.unpack_numbers),
@@ -114,6 +95,7 @@ class _Reader(dict[int, TagDecoder]):
     data = _NO_DATA
     streams: Sequence[Any] = ()
     records_built = 0
+    in_arguments = False
     _offset = 0
     _streams_taken = 0
     _rows = 0
@@ -156,6 +138,28 @@ class _Reader(dict[int, TagDecoder]):
         self._streams_taken += 1
         return self.streams[index]
 
+    def build_set(self, members: Any, _immutable: bool) -> Any:
+        return self._hash(set, expect(list, members), members)
+
+    def build_frozenset(self, members: Any, _immutable: bool) -> Any:
+        return self._hash(frozenset, expect(list, members), members)
+
+    def build_dict(self, flat: Any, _immutable: bool) -> Any:
+        keys = expect(list, flat)[::2]
+        mapping = self._hash(dict, keys, zip(keys, flat[1::2], strict=True))
+        if len(mapping) != len(keys):
+            raise ValueError("a key is repeated")
+        return mapping
+
+    def _hash(self, kind: type, keys: list[Any], content: Any) -> Any:
+        may_imply_items = self._implied_items > _MOST_IMPLIED_ITEMS
+        try:
+            if may_imply_items or len(keys) > costs.MOST_COLLISIONS:
+                costs.check_hashes(keys, may_imply_items=may_imply_items)
+            return kind(content)
+        except TypeError as error:  # say, a type that is hashable only as the sender defines it
+            raise Unbuildable(f"a key or member is not hashable here: {error}") from error
+
     def build_range(self, parts: Any, immutable: bool) -> range:
         span: range = _SELF_CONTAINED[tags.RANGE](parts, immutable)
         if span[self.decoder.longest_list :]:
@@ -173,33 +177,36 @@ class _Reader(dict[int, TagDecoder]):
         return packing.unpack_table(*parts)
 
     def build_record(self, parts: Any, _immutable: bool) -> Any:
-        if type(parts) is not list or type(parts[0]) is not str:
-            raise ValueError("a registered type's name is not text")
-        return self._build(parts[0], (parts[1],))[0]
+        if type(parts) is not list or len(parts) < 2 or type(parts[0]) is not str:
+            raise ValueError("a registered type has no name, or no value")
+        at_default = expect(str, parts[1]) if len(parts) > 2 else ""
+        return self._build(parts[0], (parts[-1],), at_default)[0]
 
     def build_records(self, parts: Any, _immutable: bool) -> list[Any]:
-        name, rows = expect(list, parts)
+        name, *more, rows = expect(list, parts)
         self._count_rows(rows)
-        return self._build(expect(str, name), rows)
+        return self._build(expect(str, name), rows, expect(str, more[0]) if more else "")
 
-    def _build(self, name: str, rows: Sequence[Any]) -> list[Any]:
+    def _build(self, name: str, rows: Sequence[Any], at_default: str) -> list[Any]:
         entry = registry.by_name.get(name) or self.decoder.admitted.find_name(name)
         if entry is None or entry.coder is None:
             self.records_built += len(rows)
-            return [Unregistered(name, row) for row in rows]
-        decode, decode_all = entry.coder.decode, entry.coder.decode_all
-        if decode_all and len(rows) > 1 and (built := decode_all(rows)):
-            self.records_built += len(built)
-            return built
-        may_explode = self._implied_items > _MOST_IMPLIED_ITEMS and entry.coder.expands
-        if may_explode and _path_to(rows, _implies_items) is not None:
-            raise Unbuildable(f"a {name} holds a long range or empty array; send it a list")
+            return [Unregistered(name, row, _at_default=at_default) for row in rows]
+        _, decode, record = entry.coder
+        if record is not None:
+            if len(rows) > 1 and (built := record.decode_all(rows)):
+                self.records_built += len(built)
+                return built
+            is_at_risk = record.runs_code and self._implied_items > _MOST_IMPLIED_ITEMS
+            if is_at_risk and costs.implies_items(rows):
+                raise Unbuildable(f"a {name} holds a long range or empty array; send it a list")
+        ignorable = at_default if self.in_arguments else None
         built = []
         try:
             for row in rows:
-                built.append(decode(row))
+                built.append(decode(row) if record is None else record.decode(row, ignorable))
         except Exception as error:
-            raise Unbuildable(f"decoding a {name} raised {error!r}") from error
+            raise Unbuildable(f"decoding a {name} raised {error!r:.1000}") from error
         finally:
             self.records_built += len(built)
         return built
@@ -220,7 +227,7 @@ class _Reader(dict[int, TagDecoder]):
         if math.prod(shape) * item_size != len(data):
             raise ValueError("an array's shape and buffer disagree")
         if not data:
-            self._implied_items += math.prod(filter(None, shape))
+            self._implied_items += math.prod(takewhile(bool, shape))
         # A small array is copied, so that it does not keep a large message's memory alive.
         return data if data.readonly or len(data) >= LARGE else data.toreadonly()
 
@@ -241,6 +248,9 @@ _OF_THE_PAYLOAD: dict[int, Callable[[_Reader, Any, bool], Any]] = {
     tags.ARRAY_SCALAR: _Reader.take_array_scalar,
     tags.TENSOR: _Reader.take_tensor,
     tags.STREAM: _Reader.take_stream,
+    tags.SET: _Reader.build_set,
+    tags.FROZENSET: _Reader.build_frozenset,
+    tags.DICT: _Reader.build_dict,
     tags.RANGE: _Reader.build_range,
     tags.ROWS: _Reader.build_rows,
     tags.TABLE: _Reader.build_table,
@@ -273,7 +283,7 @@ class _Locator(_Reader):
 
         return decode_or_mark
 
-    def _build(self, name: str, rows: Sequence[Any]) -> list[Any]:
+    def _build(self, name: str, rows: Sequence[Any], at_default: str) -> list[Any]:
         records: list[Any] = [Unregistered(name, row) for row in rows]
         if 0 <= self._records_left < len(rows):
             records[self._records_left] = self._take_mark()
@@ -283,11 +293,6 @@ class _Locator(_Reader):
     def _take_mark(self) -> object:
         mark, self._is_marked = object() if self._is_marked else self.mark, True
         return mark
-
-
-def _implies_items(value: Any) -> bool:
-    """Whether iterating over it gives items that nobody had to send."""
-    return type(value) is range or (hasattr(value, "shape") and getattr(value, "nbytes", 1) == 0)
 
 
 def _path_to(value: Any, is_wanted: Callable[[Any], bool]) -> list[str] | None:
@@ -357,6 +362,8 @@ class Decoder:
             reader.body, reader.data = payload.body, payload.data
         if streams:
             reader.streams = streams
+        if in_arguments or self.admitted.only_parameters:  # a server also reads uploaded items
+            reader.in_arguments = True
         try:
             value = load_cbor(reader.body, self._max_depth, reader)
         except Unbuildable as error:

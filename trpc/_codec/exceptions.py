@@ -2,13 +2,16 @@
 
 import builtins
 import functools
+import inspect
 from typing import Any
 
 from .. import _errors
 from . import registry
+from .attributes import attributes_of
 from .cbor import ARRAY, MAP, TAG, TEXT, head
-from .tags import EXCEPTION, type_name
+from .tags import EXCEPTION, expect, type_name
 
+_WIDEST_MARGIN = 4096
 _BUILT_IN = {
     cls.__name__: cls
     for cls in vars(builtins).values()
@@ -110,7 +113,7 @@ def _text(text: str) -> bytes:
 
 def take_apart(error: BaseException) -> list[Any]:
     """[origin, name, message, arguments, attributes], and a class's nearest built-in base."""
-    cls = type(error)
+    cls: Any = type(error)
     if isinstance(error, RemoteException):
         return ["other", *error.args, [], {}, _built_in_base(cls).__name__]
     if not is_known(cls):
@@ -119,9 +122,10 @@ def take_apart(error: BaseException) -> list[Any]:
     _, arguments, *state = _built_in_base(cls).__reduce__(error)
     attributes = {
         name: value
-        for name, value in (state[0] if state else {}).items()
+        for name, value in (attributes_of(cls).read(error) | (state[0] if state else {})).items()
         # From Python 3.12 these hold the object that lacked the attribute, and `args` again.
         if not (isinstance(error, AttributeError) and name in ("obj", "args"))
+        and name not in attributes_of(cls).left_out
     }
     return _parts(cls, text_of(error), list(arguments), attributes)
 
@@ -139,17 +143,46 @@ def rebuild(parts: list[Any]) -> BaseException:
         cls = registry.by_name[name].cls
     if cls is None or not issubclass(cls, BaseException):
         return _stand_in(name, message, base_name)
+    try:
+        return _build(cls, arguments, attributes)
+    except (TypeError, ValueError, AttributeError, OverflowError):
+        return _stand_in(name, message, _built_in_base(cls).__name__)
+
+
+def _build(cls: Any, arguments: list[Any], attributes: dict[Any, Any]) -> BaseException:
+    # These two make a tuple of their second argument, which could be a vast range.
+    takes_items = issubclass(cls, SyntaxError | BaseExceptionGroup) and len(arguments) == 2
+    if takes_items and type(arguments[1]) not in (list, tuple):
+        raise TypeError("its second argument is not a list")
     # The class's own constructor may take other arguments than those that it kept.
     base = _built_in_base(cls)
-    try:
-        error: BaseException = base.__new__(cls, *arguments)
-        base.__init__(error, *arguments)
-        for attribute, value in attributes.items():
-            if attribute == "__notes__" or not attribute.startswith("__"):
-                base.__setattr__(error, attribute, value)
-    except (TypeError, ValueError, AttributeError, OverflowError):
-        return _stand_in(name, message, base.__name__)
+    error: BaseException = base.__new__(cls, *arguments)
+    base.__init__(error, *arguments)
+    held = attributes_of(cls)
+    for name, value in attributes.items():
+        if name == "__notes__":
+            held.write(error, name, expect(list, value))
+        elif expect(str, name).startswith("__"):
+            continue
+        elif not held.is_descriptor(name):
+            held.write(error, name, value)
+        elif inspect.ismemberdescriptor(held.member(name)):  # as an ImportError's `name` is
+            base.__setattr__(error, name, value)
+        elif inspect.isdatadescriptor(held.member(name)) and name != "args":
+            held.write(error, name, value)  # a property's own storage, which hides nothing
+        else:
+            raise TypeError("an attribute would hide a method, or replace the arguments")
+    if isinstance(error, SyntaxError):
+        _check_offsets(error)
     return error
+
+
+def _check_offsets(error: SyntaxError) -> None:
+    """A traceback underlines the text between the two offsets, however far apart they are."""
+    width = len(error.text) if type(error.text) is str else 0
+    for offset in (error.offset, error.end_offset):
+        if offset is not None and abs(expect(int, offset)) > width + _WIDEST_MARGIN:
+            raise ValueError("an offset lies far outside its text")
 
 
 def _built_in_base(cls: type) -> Any:

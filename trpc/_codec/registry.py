@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, overload
 
 from .annotations import Search
-from .coders import Coder, Refused, coder_for, has_fields, is_library_class
+from .coders import Coder, coder_for
+from .records import Refused, has_fields, is_library_class
 from .tags import type_name
 
 T = TypeVar("T")

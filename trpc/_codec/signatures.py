@@ -12,10 +12,12 @@ from typing import Any
 
 from .._methods import offered_by
 from . import registry
-from .annotations import Search
-from .coders import Refused, validating_coder_for
+from .annotations import Search, owner_of
+from .coders import coder_for
+from .records import Refused
 from .registry import Registration
 from .tags import Unbuildable, type_name
+from .unregistered import Unregistered
 
 
 class _Classes:
@@ -27,10 +29,11 @@ class _Classes:
         self.refusals: dict[type, str] = {}
 
     def add(self, cls: type) -> None:
-        if cls in self.namesakes.get(cls.__qualname__, ()) or issubclass(cls, BaseException):
+        is_known = cls in self.namesakes.get(cls.__qualname__, ())
+        if is_known or issubclass(cls, BaseException | Unregistered):
             return
         try:
-            if (coder := validating_coder_for(cls)) is None:
+            if (coder := coder_for(cls)) is None:
                 return
             self.entries[cls] = Registration(cls, cls.__qualname__, coder)
         except Refused as reason:
@@ -77,13 +80,15 @@ _named_in_fields = _NamedInFields()
 
 
 class Admitted:
-    """With `only_parameters`, as for a server, a class that only results name is never built.
+    """`only_parameters` is for a server, which reads arguments and writes results.
+
+    A server never builds a class that only results name, and refuses fields that it does not know.
 
     Annotations are read when a class is first looked for, so a program with none pays nothing.
     """
 
     def __init__(self, *, only_parameters: bool = False) -> None:
-        self._only_parameters = only_parameters
+        self.only_parameters = only_parameters
         self._endpoints: list[tuple[Callable[..., Any], type | None]] = []
         self._endpoints_read = 0
         self._classes = _Classes()
@@ -147,14 +152,13 @@ class Admitted:
         return self._classes
 
     def _read(self, function: Callable[..., Any], owner: type | None) -> None:
-        bound_to = getattr(function, "__self__", None)
-        search = Search(owner or (bound_to if isinstance(bound_to, type) else type(bound_to)))
+        search = Search(owner or owner_of(function))
         search.add_parameters(function)
         in_parameters = list(search.classes)
         search.add_result(function)
         for cls in search.classes:
             self._classes.add(cls)
-        self._buildable.update(in_parameters if self._only_parameters else search.classes)
+        self._buildable.update(in_parameters if self.only_parameters else search.classes)
         self._unresolved |= search.unresolved
 
 

@@ -57,6 +57,10 @@ def _datetime(year: int, month: int, day: int, *time: Any) -> dt.datetime:
     return dt.datetime.combine(dt.date(year, month, day), _time(*time))
 
 
+def _complex(real: Any, imaginary: Any) -> complex:
+    return complex(tags.expect(float, real), tags.expect(float, imaginary))
+
+
 def _decimal(text: str) -> decimal.Decimal:
     return decimal.Decimal(str.__str__(text))
 
@@ -116,12 +120,12 @@ def _path(name: str, text: Any) -> pathlib.PurePath:
         raise tags.Unbuildable(f"this system has no {name}; send a Pure{name}") from error
 
 
-# type: (tag, its parts, the value from its parts)
+# For each type: (its tag, its parts, the value from its parts)
 _Table = dict[type, tuple[int, Callable[[Any], list[Any]], Callable[..., Any]]]
 
 # A program's registration of one of these has no effect.
 FIXED: _Table = {
-    complex: (tags.COMPLEX, lambda z: [z.real, z.imag], lambda real, imag: complex(real, imag)),
+    complex: (tags.COMPLEX, lambda z: [z.real, z.imag], _complex),
     decimal.Decimal: (tags.DECIMAL, lambda number: [str(number)], _decimal),
     uuid.UUID: (tags.UUID, lambda id: [id.bytes], lambda raw: uuid.UUID(bytes=raw)),
     dt.date: (tags.DATE, _date_parts, dt.date),
@@ -132,7 +136,7 @@ FIXED: _Table = {
     zoneinfo.ZoneInfo: (tags.ZONEINFO, _zone_parts, _zone),
 }
 
-# A program's registration of one of these wins, since it may date from when they needed one.
+# A program's registration of one of these wins.
 DEFAULT: _Table = {
     OrderedDict: (tags.ORDERED_DICT, _ordered_dict_parts, _ordered_dict),
     Counter: (tags.COUNTER, lambda c: [dict(c)], lambda items: Counter(tags.expect(dict, items))),

@@ -11,7 +11,7 @@ NEGATIVE_BIGNUM = 3
 TUPLE = 57600
 SET = 57601
 FROZENSET = 57602
-# cbor2 freezes whatever it finds in a map's key, so a dict with compound keys travels as a list.
+# A dict with a key that is not text travels as a list, so that its keys can be checked first.
 DICT = 57603
 BYTES = 57604
 BYTEARRAY = 57605

@@ -11,6 +11,8 @@ class Unregistered:
 
     name: str
     value: Any
+    # The fields that its sender had at their defaults, which the next receiver may need to know.
+    _at_default: str = dataclasses.field(default="", kw_only=True, repr=False, compare=False)
 
     def __hash__(self) -> int:
         # It may stand in for a dict's key, while its value is a dict of fields.
@@ -41,7 +43,7 @@ class Unregistered:
 
 def _digest(value: Any) -> int:
     if isinstance(value, dict):
-        return hash(frozenset((key, _digest(item)) for key, item in value.items()))
+        return hash(sum(hash((key, _digest(item))) for key, item in value.items()))
     if isinstance(value, list | tuple):
         return hash(tuple(map(_digest, value)))
     if isinstance(value, set):

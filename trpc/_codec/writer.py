@@ -10,7 +10,6 @@ have a vast encoding, so once the output is large, a part that comes again is co
 
 import functools
 from collections.abc import Iterable, Sequence
-from operator import attrgetter
 from typing import Any
 
 from .._limits import KIB, LARGE, MAX_CBOR_SIZE, MAX_STREAM_ARGUMENTS, WORTH_SHARING, Limits
@@ -69,6 +68,8 @@ class Rules:
         self.most_cbor = min(MAX_CBOR_SIZE, limits.max_message_size)
         self.may_pack = may_pack
         self.admitted = admitted
+        # Only a server refuses the fields that it does not know, unless they are at their defaults.
+        self.names_defaults = not admitted.only_parameters
 
 
 class Writer:
@@ -181,12 +182,15 @@ class Writer:
             _keys[key] = encoded = head(TEXT, len(key)) + key.encode()
             out += encoded
             return
-        if type(key) not in _SCALARS and out[start] < TAG:
-            # No map can hold this key. Only the head differs from the form that can.
+        if out[start] < TAG and type(key) is not str:
+            # A map's keys are text. Only the head differs from the form that takes any key.
             map_head = slice(start, start + len(head(MAP, count)))
             out[map_head] = head(TAG, tags.DICT) + head(ARRAY, 2 * count)
             self._written = {}  # what it knew of has moved
-        self.write(key, depth)
+        if type(key) is int:
+            self._int(key)
+        else:
+            self.write(key, depth)
 
     def _remember(self, container: Any, depth: int, start: int, rows_before: int) -> None:
         self._check_size()
@@ -234,9 +238,9 @@ class Writer:
         """Start a value of a type that a program may register."""
         kind: Any = type(value)
         if (entry := registry.find(kind)) is not None and entry.coder is not None:
-            return self._start_named(entry.name, _encode(entry.coder, [value])[0], depth)
+            return self._start_coded(entry.name, entry.coder, value, depth)
         if kind is Unregistered and type(value.name) is str:
-            return self._start_named(value.name, value.value, depth)
+            return self._start_named(value.name, value.value, value._at_default, depth)
         if kind in standard.DEFAULT:
             tag, take_apart, _ = standard.DEFAULT[kind]
             return self._start_tag(tag, take_apart(value), value), depth
@@ -246,7 +250,7 @@ class Writer:
             if (tagged := library.take_apart_other(value)) is not None:
                 return self._start_tag(tagged[0], tagged[1], value), depth
         if (entry := self.rules.admitted.find(kind)) is not None and entry.coder is not None:
-            return self._start_named(entry.name, _encode(entry.coder, [value])[0], depth)
+            return self._start_coded(entry.name, entry.coder, value, depth)
         if isinstance(value, BaseException) and (self.lenient or exceptions.is_known(kind)):
             self.out += head(TAG, tags.EXCEPTION)
             return [exceptions.take_apart(value)], depth
@@ -263,9 +267,21 @@ class Writer:
         self._open(tag, len(parts))
         return parts
 
-    def _start_named(self, name: str, parts: Any, depth: int) -> _Rest:
-        self._open(tags.REGISTERED, 2)
-        self._text(name)
+    def _start_coded(self, name: str, coder: Coder, value: Any, depth: int) -> _Rest:
+        record, at_default = coder.record, ""
+        try:
+            parts = coder.encode(value)
+            if record is not None and record.has_defaults and self.rules.names_defaults:
+                at_default = record.at_default(parts)
+        except Exception as error:
+            raise _failed_to_encode(value, error) from error
+        return self._start_named(name, parts, at_default, depth)
+
+    def _start_named(self, name: str, parts: Any, at_default: str, depth: int) -> _Rest:
+        # A peer chooses the texts of an Unregistered, so only short ones are kept.
+        is_short = len(name) + len(at_default) < KIB
+        start = _start_of_named if is_short else _start_of_named.__wrapped__
+        self.out += start(tags.REGISTERED, name, at_default)
         # A dict or list of fields is the object's own level, not a further one.
         return [parts], depth if type(parts) in (dict, list) else self._descend(depth)
 
@@ -340,17 +356,31 @@ class Writer:
             entry = registry.find(kind) or self.rules.admitted.find(kind)
             if not (entry and entry.coder) or _is_fixed(kind):
                 return False
-            self._open(tags.RECORDS, 2)
-            self._text(entry.name)
-            if entry.coder.fields:
-                self._table(entry.coder.fields, _columns(entry.coder.fields, items), depth)
-                self.packed_rows += 2 * len(items)
-                return True
-            parts = _encode(entry.coder, items)
-            # As in `_start_named`, a dict or list of fields is no further level.
-            self.write(parts, depth - 1 if packing.kind_of_all(parts) in (dict, list) else depth)
+            self._records(entry.name, entry.coder, items, depth)
         self.packed_rows += len(items)
         return True
+
+    def _records(self, name: str, coder: Coder, items: list[Any], depth: int) -> None:
+        record, at_default = coder.record, ""
+        try:
+            columns = record.columns(items) if record else None
+            # Not map(), which would take a StopIteration for the end of the items.
+            rows = [] if columns else [coder.encode(item) for item in items]
+            if record and self.rules.names_defaults:
+                at_default = (
+                    record.at_default_in_columns(columns)
+                    if columns
+                    else record.at_default_in_rows(rows)
+                )
+        except Exception as error:
+            raise _failed_to_encode(items[0], error) from error
+        self.out += _start_of_named(tags.RECORDS, name, at_default)
+        if record and columns:
+            self._table([*record.names], columns, depth)
+            self.packed_rows += len(items)
+        else:
+            # As in `_start_named`, a dict or list of fields is no further level.
+            self.write(rows, depth - 1 if packing.kind_of_all(rows) in (dict, list) else depth)
 
     def _table(self, keys: list[str], columns: list[list[Any]], depth: int) -> None:
         self._open(tags.TABLE, 1 + len(columns))
@@ -460,18 +490,14 @@ def _is_fixed(kind: type) -> bool:
     return kind in standard.FIXED or kind in (bytes, bytearray, set, frozenset)
 
 
-def _encode(coder: Coder, values: list[Any]) -> list[Any]:
-    try:
-        # Not map(), which would take a StopIteration for the end of the values.
-        return [coder.encode(value) for value in values]
-    except Exception as error:
-        problem = f"a {type_name(type(values[0]))} whose encode raised {error!r}"
-        raise Unsendable(problem, "fix the value or its registration") from error
+@functools.lru_cache(maxsize=256)
+def _start_of_named(tag: int, name: str, at_default: str) -> bytes:
+    """All that comes before its value: its name, and the fields at their defaults, if any."""
+    texts = [text.encode() for text in ((name, at_default) if at_default else (name,))]
+    start = head(TAG, tag) + head(ARRAY, len(texts) + 1)
+    return start + b"".join(head(TEXT, len(text)) + text for text in texts)
 
 
-def _columns(fields: list[str], records: list[Any]) -> list[list[Any]]:
-    try:
-        return [[*map(attrgetter(field), records)] for field in fields]
-    except Exception as error:
-        problem = f"a {type_name(type(records[0]))} whose field raised {error!r}"
-        raise Unsendable(problem, "fix the value") from error
+def _failed_to_encode(value: Any, error: Exception) -> Unsendable:
+    problem = f"a {type_name(type(value))} whose encode raised {error!r}"
+    return Unsendable(problem, "fix the value or its registration")

@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import pathlib
 from collections.abc import AsyncIterator
+from typing import Generic, TypeVar
 
 import pydantic
 import pytest
@@ -156,3 +157,52 @@ async def test_a_real_models_state_dict_crosses_the_wire_and_loads_strictly(dtyp
         assert torch.equal(model(prompt).logits, expected)
     assert (type(arrived), arrived._metadata) == (type(state), state._metadata)
     assert {weight.dtype for weight in arrived.values()} == {dtype}
+
+
+T = TypeVar("T")
+
+
+class Store(Generic[T]):
+    @dataclasses.dataclass
+    class Query:
+        text: str
+
+    @trpc.batched()
+    def types_of(self, items: list[T], queries: "list[Query]"):
+        return [(type(a).__name__, type(b).__name__) for a, b in zip(items, queries, strict=True)]
+
+
+class Embeddings(Store[Embedding]): ...
+
+
+async def test_a_batched_method_admits_its_classs_type_arguments_and_nested_classes(make_address):
+    async with (
+        trpc.serve(Embeddings(), make_address("unix")) as server,
+        trpc.connect(server.address, Embeddings) as store,
+    ):
+        assert await store.types_of(EMBEDDING, Store.Query("a")) == ("Embedding", "Query")
+
+
+def _service_with(job, result):
+    class Jobs:
+        async def run(self, job: job) -> job:
+            return result
+
+        async def run_each(self, jobs: AsyncIterator[job]):
+            return len([job async for job in jobs])
+
+    return Jobs
+
+
+async def test_a_field_that_the_peer_lacks_fails_an_argument_or_upload_and_no_result(make_address):
+    ours = dataclasses.make_dataclass("Job", [("dry_run", bool, False)])
+    theirs = dataclasses.make_dataclass("Job", [("seconds", int, 0)])
+    async with (
+        trpc.serve(_service_with(theirs, theirs(5))(), make_address("unix")) as server,
+        trpc.connect(server.address, _service_with(ours, None)) as jobs,
+    ):
+        assert await jobs.run(ours()) == ours()
+        assert await jobs.run_each(upload([ours()])) == 1
+        for call in (jobs.run(ours(True)), jobs.run_each(upload([ours(True)]))):
+            with pytest.raises(trpc.RPCError, match="no field 'dry_run'"):
+                await call

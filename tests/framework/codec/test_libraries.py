@@ -2,6 +2,9 @@
 
 import enum
 import io
+import pathlib
+import random
+import re
 import sys
 from typing import Annotated, Generic, TypeVar
 
@@ -158,7 +161,7 @@ def test_an_attrs_class_fills_in_defaults_and_can_be_hashed():
         (Limit, {"_most": -1}, ValueError),
     ],
 )
-def test_each_is_validated_by_its_own_library_when_it_arrives(cls, fields, error_type):
+def test_an_invalid_record_fails_with_its_librarys_own_error(cls, fields, error_type):
     trpc.register(cls)
     with pytest.raises(trpc.RPCEncodeError, match=rf"value\['k'\]: .*{cls.__name__}") as caught:
         trip({"k": trpc.Unregistered(cls.__name__, fields)})
@@ -190,18 +193,32 @@ def test_pydantic_is_not_given_the_chance_to_make_a_vast_list_of_a_few_bytes(vas
     assert trip([vast, Page(items=[1])])[1] == Page(items=[1])
 
 
-def test_one_registration_covers_the_images_of_every_format():
-    trpc.register(
-        PIL.Image.Image,
-        subclasses=True,
-        encode=lambda image: [image.mode, image.size, image.tobytes()],
-        decode=lambda parts: PIL.Image.frombytes(*parts),
-    )
-    image = PIL.Image.linear_gradient("L")
-    image.save(file := io.BytesIO(), "PNG")
-    with PIL.Image.open(file) as opened:
-        assert type(opened) is not PIL.Image.Image
-        assert trip(opened).tobytes() == image.tobytes()
+@pytest.fixture
+def recipe_for_images():
+    page = (pathlib.Path(__file__).parents[3] / "docs/how-to/own-types.md").read_text()
+    (recipe,) = re.findall(r"```python\n(from PIL .*?)```", page, re.DOTALL)
+    exec(recipe, {})
+
+
+def reopened(image, format, **options):
+    image.save(file := io.BytesIO(), format, **options)
+    return PIL.Image.open(file)
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "P", "RGB", "RGBA", "CMYK", "I;16", "I", "F"])
+def test_the_docs_recipe_sends_an_image_exactly(recipe_for_images, mode):
+    size = len(PIL.Image.new(mode, (8, 8)).tobytes())
+    image = PIL.Image.frombytes(mode, (8, 8), random.Random(0).randbytes(size))
+    assert trip(image) == image
+
+
+def test_the_docs_recipe_keeps_a_files_palette_and_refuses_an_animation(recipe_for_images):
+    image = PIL.Image.linear_gradient("L").convert("RGB").quantize(4)
+    with reopened(image, "PNG", transparency=1) as opened:
+        assert trip(opened) == opened.copy()
+    frames = {"save_all": True, "append_images": [image.rotate(90)]}
+    with reopened(image, "GIF", **frames) as opened, pytest.raises(trpc.RPCEncodeError):
+        encode(opened)
 
 
 @pytest.mark.worker

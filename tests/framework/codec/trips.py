@@ -6,9 +6,11 @@ import datetime as dt
 import decimal
 import struct
 
+import pydantic
 from hypothesis import HealthCheck, settings
 
-from trpc._codec import Decoder, Encoder, Received, allocate
+import trpc
+from trpc._codec import Admitted, Decoder, Encoder, Received, allocate
 from trpc._limits import LARGE, Limits
 
 
@@ -67,3 +69,29 @@ def exactly(value):
     if kind in (range, complex, decimal.Decimal, dt.datetime, dt.time):
         return kind, repr(value)
     return kind, value
+
+
+def admitting(*classes, **options):
+    def endpoint(argument): ...
+
+    endpoint.__annotations__ = {"argument": tuple[classes]}
+    admitted = Admitted(**options)
+    admitted.add([endpoint])
+    return admitted
+
+
+def arrive(value, *classes):
+    """As an argument, alone. In a long list it must arrive the same."""
+    client = admitting(type(value), *classes)
+    server = admitting(type(value), *classes, only_parameters=True)
+    alone = decode(encode(value, client), server)
+    assert repr(decode(encode([value] * 20, client), server)) == repr([alone] * 20)
+    return alone
+
+
+def forged(cls, fields):
+    return arrive(trpc.Unregistered(cls.__qualname__, fields), cls)
+
+
+def model_of(annotation, default=..., **config):
+    return pydantic.create_model("Model", __config__=config, x=(annotation, default))

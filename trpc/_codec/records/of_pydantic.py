@@ -1,0 +1,251 @@
+"""pydantic's models and dataclasses."""
+
+import dataclasses
+import sys
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+from ..attributes import parts_of
+from . import defaults
+from .checks import ANYTHING, Check
+from .defaults import OPAQUE, Default
+from .of_stdlib import ObjectRecord
+from .pydantic_checks import UNCHECKED, Checker, Schema, unwrapped
+from .record import ATTRIBUTE, ITEMS, UNSET, Record, Refused
+
+_set = object.__setattr__
+
+
+class _Description:
+    """What a class's core schema says: its fields' checks and defaults, and its validators."""
+
+    def __init__(self, cls: Any) -> None:
+        self._cls = cls
+        schema = _schema_of(cls)
+        self._definitions = schema.get("definitions", [])
+        own = [part for part in _dicts_in(schema) if _describes(unwrapped(part), cls)]
+        if not own:
+            raise Refused("its core schema does not describe its fields")
+        self.after_validators = [part for part in own[::-1] if _is_after_validator(part, cls)]
+        schema = unwrapped(own[0])
+        self._config = schema.get("config", {})
+        self._checker = Checker(self._definitions, self._config)
+        if schema.get("root_model"):
+            self._fields, self.extra = {"root": schema["schema"]}, ANYTHING
+        else:
+            while schema["type"] not in ("model-fields", "dataclass-args"):
+                schema = schema["schema"]
+            fields = schema["fields"]
+            named = fields.items() if type(fields) is dict else [(f["name"], f) for f in fields]
+            self._fields = {name: field["schema"] for name, field in named}
+            self.extra = self._checker.check_for(schema.get("extras_schema"))
+
+    def checks(self, names: Any) -> list[tuple[str, Check]]:
+        made = [(name, self._checker.check_for(self._fields.get(name))) for name in names]
+        return [(name, check) for name, check in made if check not in (ANYTHING, UNCHECKED)]
+
+    def default_of(self, name: str) -> Default | None:
+        field = self._cls.__pydantic_fields__.get(name)
+        if field is None or field.is_required():
+            return None
+
+        def make(earlier: dict[str, Any]) -> Any:
+            return field.get_default(call_default_factory=True, validated_data=earlier)
+
+        is_validated = field.validate_default
+        if self._config.get("validate_default") if is_validated is None else is_validated:
+            # The sender never had this value, so it is converted here for the first time.
+            validate = self.validator(self._fields[name])
+            return Default(lambda earlier: validate(make(earlier)))
+        if field.default_factory is None:
+            return Default(make, field.default)
+        return defaults.made_by(field.default_factory)._replace(make=make)
+
+    def validator(self, schema: Schema) -> Callable[[Any], Any]:
+        whole = {"type": "definitions", "schema": schema, "definitions": self._definitions}
+        validator = sys.modules["pydantic_core"].SchemaValidator(whole, self._config)
+        return validator.validate_python  # type: ignore[no-any-return]
+
+    def error(self, name: str, problem: str) -> Exception:
+        core = sys.modules["pydantic_core"]
+        kind = core.PydanticCustomError("invalid_field", "{problem}", {"problem": problem})
+        details = [{"type": kind, "loc": (name,), "input": None}]
+        error: Exception = core.ValidationError.from_exception_data(
+            self._cls.__name__, details, hide_input=True
+        )
+        return error
+
+
+def _schema_of(cls: Any) -> Schema:
+    try:
+        # One that was defined before the classes that it names is completed by this first use.
+        schema = dict(cls.__pydantic_core_schema__)
+    except Exception as error:
+        raise Refused(f"pydantic cannot validate it: {str(error).splitlines()[0]}") from error
+    imports = sys.modules["pydantic._internal._validators"].import_string
+    if any(part.get("function") is imports for part in _dicts_in(schema)):
+        raise Refused("it has an ImportString, and nothing is imported on a peer's word")
+    return schema
+
+
+def _dicts_in(schema: Schema) -> Iterator[Schema]:
+    """Each before those that it holds."""
+    pending: list[Any] = [schema]
+    seen = set()
+    while pending:
+        if type(part := pending.pop()) in (dict, list, tuple) and id(part) not in seen:
+            seen.add(id(part))
+            pending.extend(part.values() if type(part) is dict else part)
+            if type(part) is dict:
+                yield part
+
+
+def _is_after_validator(schema: Schema, cls: Any) -> bool:
+    """As opposed to the validator of a field that holds another instance of the class."""
+    functions = [each.func for each in cls.__pydantic_decorators__.model_validators.values()]
+    return schema["type"] == "function-after" and schema["function"]["function"] in functions
+
+
+def _describes(schema: Schema, cls: type) -> bool:
+    return schema.get("cls") is cls and schema.get("type") in ("model", "dataclass")
+
+
+class PydanticDataclassRecord(ObjectRecord):
+    def __init__(self, cls: Any) -> None:
+        self._description = description = _Description(cls)
+        names = [field.name for field in dataclasses.fields(cls)]
+        super().__init__(cls, {name: description.default_of(name) for name in names})
+        self._checks = description.checks(names)
+
+    def build(self, fields: dict[str, Any], values: dict[str, Any]) -> Any:
+        if found := self.find_problem(self._checks, fields):
+            raise self._description.error(*found)
+        return super().build(fields, values)
+
+    def decode_all(self, rows: Sequence[Any]) -> list[Any] | None:
+        return None
+
+
+class ModelRecord(Record):
+    marks = frozenset({UNSET})
+
+    def __init__(self, cls: Any) -> None:
+        self._description = description = _Description(cls)
+        super().__init__(cls, {name: description.default_of(name) for name in cls.model_fields})
+        self.not_attributes.update(cls.__private_attributes__)
+        self._checks = description.checks(self.names)
+        self._extra = cls.model_config.get("extra")
+        self._is_root = cls.__pydantic_root_model__
+        self.needs_finishing = bool(cls.__private_attributes__)
+        self._hooks = [*self._hooks_of_private_attributes()] if self.needs_finishing else []
+        self.runs_code = bool(self._hooks)
+
+    def encode(self, instance: Any) -> dict[str, Any]:
+        values: dict[str, Any] = instance.__dict__.copy()
+        if values.keys() != self.names:
+            values = super().encode(instance)
+        if extra := instance.__pydantic_extra__:
+            for name in extra:
+                if name in values or name in (UNSET, ITEMS) or str(name).startswith(ATTRIBUTE):
+                    raise TypeError(f"an extra field cannot be called {name!r}")
+            values |= extra
+        # A handler may rely on `exclude_unset`, as for a partial update.
+        were_set = instance.__pydantic_fields_set__
+        if not were_set.issuperset(self.names):
+            values[UNSET] = [name for name in self.names if name not in were_set]
+        return values
+
+    def read_fields(self, instance: Any) -> dict[str, Any]:
+        return {name: instance.__dict__[name] for name in self.names}
+
+    def is_default(self, name: str, value: Any, values: dict[str, Any]) -> bool:
+        # What a factory made, such as an id, is still the default if nothing can have changed it.
+        is_untouched = name in values.get(UNSET, ()) and isinstance(value, Hashable)
+        default = self.fields[name]
+        if is_untouched and default is not None and default.value is OPAQUE:
+            return True
+        return super().is_default(name, value, values)
+
+    def build(self, fields: dict[str, Any], values: dict[str, Any]) -> Any:
+        if found := self.find_problem(self._checks, fields):
+            raise self._description.error(*found)
+        were_set = {*fields}
+        if fields is not values:
+            were_set.intersection_update(values)
+            if type(unset := values.get(UNSET)) is list:
+                were_set.difference_update(unset)
+        model = object.__new__(self.cls)
+        _set(model, "__dict__", fields)
+        _set(model, "__pydantic_fields_set__", were_set)
+        if not self._is_root:
+            _set(model, "__pydantic_extra__", {} if self._extra == "allow" else None)
+            _set(model, "__pydantic_private__", None)
+        return model
+
+    def admit_attribute(self, name: str) -> bool:
+        # `dict(model)` gives a public attribute as if it were a field.
+        if self._extra == "forbid" and not name.startswith("_"):
+            return name in self.attributes.assigned and super().admit_attribute(name)
+        return super().admit_attribute(name)
+
+    def take_unknown(self, instance: Any, unknown: dict[Any, Any]) -> bool:
+        if self._extra != "allow":
+            return False
+        for name, value in unknown.items():
+            if (problem := self._description.extra.test(value, {})) is not None:
+                raise self._description.error(name, problem)
+        instance.__pydantic_extra__.update(unknown)
+        instance.__pydantic_fields_set__.update(unknown)
+        return True
+
+    def finish(self, instance: Any, values: dict[str, Any]) -> None:
+        _reset_private(instance)
+        if self._hooks:
+            self._run_hooks(instance)
+
+    def _hooks_of_private_attributes(self) -> Iterator[Callable[[Any], Any]]:
+        construction = sys.modules["pydantic._internal._model_construction"]
+        if self.cls.model_post_init is not construction.init_private_attributes:
+            yield lambda model: model.model_post_init(None)
+        for schema in self._description.after_validators:
+            alone = {"type": schema["type"], "function": schema["function"]}
+            yield self._description.validator({**alone, "schema": {"type": "any"}})
+
+    def _run_hooks(self, model: Any) -> None:
+        """Hooks are where private attributes get their values. They may change nothing else."""
+        held, were_set = self.attributes.read(model), {*model.__pydantic_fields_set__}
+        state = [held, model.__pydantic_extra__]
+        before = _fingerprint(state)
+        for hook in self._hooks:
+            hook(model)
+        after = _fingerprint([self.attributes.read(model), model.__pydantic_extra__])
+        _set(model, "__pydantic_fields_set__", were_set)
+        if after != before:
+            if _fingerprint(state) != before:
+                raise TypeError(
+                    "a hook that it runs for its private attributes has changed a field in place; "
+                    "have the hook assign a new value"
+                )
+            _set(model, "__dict__", held)
+            _reset_private(model)  # they were computed from fields that were converted twice
+
+
+def _reset_private(model: Any) -> None:
+    _set(model, "__pydantic_private__", None)
+    sys.modules["pydantic._internal._model_construction"].init_private_attributes(model, None)
+
+
+def _fingerprint(value: Any) -> list[Any]:
+    """Equal before and after a hook, unless the hook has changed some part of the value."""
+    marks: list[Any] = []
+    for part in parts_of(value):
+        if isinstance(part, list | tuple | dict | set | frozenset | deque):
+            marks.append((type(part), len(part)))
+        elif hasattr(type(part), "tobytes") or type(part) is bytearray:
+            marks.append(hash(bytes(part) if type(part) is bytearray else part.tobytes()))
+        elif hasattr(type(part), "_version"):  # torch counts the writes to a tensor
+            marks.append((id(part), part.is_inference() or part._version))
+        else:
+            marks.append((type(part), part if isinstance(part, Hashable) else None))
+    return marks
