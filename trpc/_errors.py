@@ -22,7 +22,8 @@ class RPCError(Exception):
     def __init__(
         self, message: str = "", cause: BaseException | None = None, traceback: str | None = None
     ) -> None:
-        super().__init__(message)
+        # Not super(): the next class may be the cause's, whose constructor takes anything at all.
+        BaseException.__init__(self, message)
         self.cause = cause
         self.traceback = traceback
         if traceback:
@@ -30,7 +31,11 @@ class RPCError(Exception):
 
 
 class RPCRemoteError(RPCError):
-    """The handler raised. `cause` is its exception, or a stand-in that names the type."""
+    """The handler raised. `cause` is its exception, or a stand-in that names the type.
+
+    It is also an instance of the cause's class, so `except ValueError` works. That is not so for
+    trpc's own errors, groups, StopIteration, StopAsyncIteration, and all that is no Exception.
+    """
 
 
 class RPCStreamingError(RPCRemoteError):
@@ -69,7 +74,7 @@ class RPCConnectionLost(_Interrupted, ConnectionError):
 class RPCOverloaded(RPCError):
     """The call was refused, and is safe to retry."""
 
-    # A handler that lets a nested call's refusal escape has itself run, and is not safe to retry.
+    # Set if a call raised it. A handler that passes it on has itself run, so a retry is not safe.
     _from_a_call = False
 
 

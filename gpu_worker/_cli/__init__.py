@@ -8,6 +8,8 @@ import threading
 import traceback
 from collections.abc import Sequence
 
+import trpc
+
 from . import generate, route, serve, top
 from .terminal import describe_error, say
 
@@ -41,7 +43,7 @@ def _report(error: BaseException, in_full: bool) -> int:
         error = error.exceptions[0]
     if isinstance(error, KeyboardInterrupt):
         return 128 + signal.SIGINT
-    if isinstance(error, BrokenPipeError):
+    if isinstance(error, BrokenPipeError) and not isinstance(error, trpc.RPCError):
         return 128 + signal.SIGPIPE
     if in_full:
         say("".join(traceback.format_exception(error)))

@@ -67,7 +67,7 @@ def test_the_errors_form_the_promised_tree():
 @pytest.mark.parametrize("method", ["task", "thread"])
 async def test_a_handlers_error_arrives_with_its_cause_and_traceback(backend, method):
     error = await error_from(ValueError("bad value", 3), method)
-    assert type(error) is trpc.RPCRemoteError
+    assert isinstance(error, trpc.RPCRemoteError)
     assert "bad value" in str(error)
     assert (type(error.cause), error.cause.args) == (ValueError, ("bad value", 3))
     assert "raise error" in error.traceback
@@ -139,7 +139,7 @@ async def test_nothing_is_imported_on_the_word_of_an_error():
 @pytest.mark.parametrize("method", ["task", "thread"])
 async def test_an_awkward_built_in_error_keeps_its_type(backend, error, method):
     arrived = await error_from(error, method)
-    assert type(arrived) is trpc.RPCRemoteError
+    assert isinstance(arrived, trpc.RPCRemoteError)
     assert type(arrived.cause) is type(error)
 
 
@@ -155,7 +155,7 @@ async def test_an_awkward_built_in_error_keeps_its_type(backend, error, method):
 @pytest.mark.parametrize("method", ["task", "thread"])
 async def test_a_strange_error_is_named_and_fails_its_call_alone(backend, error, method):
     arrived = await error_from(error, method)
-    assert type(arrived) is trpc.RPCRemoteError
+    assert isinstance(arrived, trpc.RPCRemoteError)
     assert type(error).__name__ in str(arrived)
 
 
@@ -274,8 +274,8 @@ async def test_a_handler_may_refuse_a_call_but_a_nested_calls_errors_arrive_wrap
             ]:
                 with pytest.raises(trpc.RPCRemoteError) as caught:
                     await outer.relay(*arguments)
-                assert type(caught.value) is trpc.RPCRemoteError
-                assert type(caught.value.cause) is cause
+                assert cause is trpc.RPCRemoteError or type(caught.value) is trpc.RPCRemoteError
+                assert isinstance(caught.value.cause, cause)
     assert type(caught.value.cause.cause) is ValueError
 
 

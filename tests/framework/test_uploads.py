@@ -105,7 +105,7 @@ async def test_the_source_is_closed_when_the_handler_is_done_with_it(backend, me
     async with client_of(offering(returns, raises, closes)) as client:
         await record(outcomes := [], client[method](upload([1], source, then_hang=True)))
         await source.wait("ended")
-    assert type(outcomes[0]) is (trpc.RPCRemoteError if method == "raises" else type(None))
+    assert isinstance(outcomes[0], trpc.RPCRemoteError if method == "raises" else type(None))
     assert source.entries == ["began", "made", "ended"]
 
 

@@ -5,6 +5,7 @@ import traceback
 from contextlib import suppress
 
 from .._codec import exceptions
+from .._codec.mixed_errors import MixedError
 from .._errors import RPCError
 
 
@@ -34,6 +35,9 @@ def only_the_type(error: BaseException, message: str) -> BaseException:
     kind = type(error)
     if isinstance(error, BaseExceptionGroup):
         return BaseExceptionGroup(message, [only_the_type(e, message) for e in error.exceptions])
+    if isinstance(error, MixedError):
+        cause = None if error.cause is None else only_the_type(error.cause, message)
+        return type(error)(message, cause)
     blank = exceptions.without_state(error, message)
     if isinstance(blank, RPCError) and type(blank) is kind:
         RPCError.__init__(blank, message)

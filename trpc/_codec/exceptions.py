@@ -9,6 +9,7 @@ from .. import _errors
 from . import registry
 from .attributes import attributes_of
 from .cbor import ARRAY, MAP, TAG, TEXT, head
+from .mixed_errors import MixedError, mixed_again
 from .tags import EXCEPTION, expect, type_name
 
 _WIDEST_MARGIN = 4096
@@ -83,7 +84,7 @@ def text_of(error: BaseException) -> str:
 
 def is_known(cls: type) -> bool:
     return (
-        issubclass(cls, RemoteException)
+        issubclass(cls, RemoteException | MixedError)
         or cls in registry.by_type
         or _BUILT_IN.get(cls.__name__) is cls
     )
@@ -100,6 +101,7 @@ def _parts(cls: type, message: str, arguments: list[Any], attributes: dict[str, 
 
 def encode_outline(error: BaseException, message: str) -> bytes:
     """An exception as its type and its message alone, which no limit can refuse."""
+    error = error.unmixed() if isinstance(error, MixedError) else error
     origin, name, _, _, _, *base = _parts(type(error), message, [], {})
     arguments, attributes = head(ARRAY, 1) + _text(message), head(MAP, 0)
     parts = [*map(_text, (origin, name, message)), arguments, attributes, *map(_text, base)]
@@ -113,6 +115,7 @@ def _text(text: str) -> bytes:
 
 def take_apart(error: BaseException) -> list[Any]:
     """[origin, name, message, arguments, attributes], and a class's nearest built-in base."""
+    error = error.unmixed() if isinstance(error, MixedError) else error
     cls: Any = type(error)
     if isinstance(error, RemoteException):
         return ["other", *error.args, [], {}, _built_in_base(cls).__name__]
@@ -144,7 +147,7 @@ def rebuild(parts: list[Any]) -> BaseException:
     if cls is None or not issubclass(cls, BaseException):
         return _stand_in(name, message, base_name)
     try:
-        return _build(cls, arguments, attributes)
+        return mixed_again(_build(cls, arguments, attributes))
     except (TypeError, ValueError, AttributeError, OverflowError):
         return _stand_in(name, message, _built_in_base(cls).__name__)
 

@@ -3,6 +3,7 @@
 import traceback
 
 from .._codec import Decoder, Encoder, exceptions
+from .._codec.mixed_errors import remote_error
 from .._codec.tags import type_name
 from .._errors import (
     ProtocolError,
@@ -18,6 +19,7 @@ from .._errors import (
 )
 from .._limits import KIB, Limits
 from .._protocol import Code, Failure
+from .tracebacks import format_without_our_frames
 
 # A failure must always fit into a frame, whatever limits were agreed.
 _LONGEST_TEXT = 32 * KIB
@@ -48,7 +50,10 @@ def describe(code: str, message: str, error: BaseException | None = None) -> Fai
     if error is None:
         return Failure(code, _fit(message))
     try:
-        trace = "".join(traceback.format_exception(error))
+        if code in (Code.RAISED, Code.STREAM):
+            trace = format_without_our_frames(error)
+        else:  # the fault may be ours
+            trace = "".join(traceback.format_exception(error))
     except Exception:  # the error's own attributes can raise, or be of any type
         trace = "".join([*traceback.format_tb(error.__traceback__), summarize(error)])
     return Failure(code, _fit(message), _fit(trace), _encode_cause(error))
@@ -57,11 +62,11 @@ def describe(code: str, message: str, error: BaseException | None = None) -> Fai
 def _encode_cause(error: BaseException) -> bytes:
     try:
         whole = _ENCODER.encode(error, "an exception", lenient=True)
-    except Exception:  # its own attributes can raise too
+    except Exception:  # the error's own attributes can raise
         whole = None
     if isinstance(whole, bytes):
         return whole
-    # It holds what cannot be sent, or buffers. Its type and its message still can be.
+    # The error holds a buffer, or a value that cannot be sent. Send only its type and its message.
     return exceptions.encode_outline(error, _fit(exceptions.text_of(error)))
 
 
@@ -85,7 +90,7 @@ def to_error(failure: Failure, *, may_have_run: bool = True) -> RPCError:
         return RPCConnectionLost(message, cause, trace, may_have_run=may_have_run)
     if code == Code.OVERLOADED:
         return overloaded(message)
-    return _ERRORS.get(code, RPCRemoteError)(message, cause, trace)
+    return remote_error(_ERRORS.get(code, RPCRemoteError), message, cause, trace)
 
 
 def overloaded(message: str) -> RPCOverloaded:
@@ -95,9 +100,14 @@ def overloaded(message: str) -> RPCOverloaded:
 
 
 def invites_retry(error: BaseException) -> bool:
-    """Whether it says that the call never ran."""
+    """Whether the error says that its call never ran."""
     is_interruption = isinstance(error, RPCCancelled | RPCConnectionLost)
     return isinstance(error, RPCOverloaded) or (is_interruption and not error.may_have_run)  # type: ignore[attr-defined]
+
+
+def is_own_timeout(error: BaseException) -> bool:
+    """Whether this process's time ran out. Another handler's TimeoutError is an error like any."""
+    return isinstance(error, TimeoutError) and not isinstance(error, RPCRemoteError)
 
 
 def failed_after_items(method: str, error: BaseException) -> RPCStreamingError:
@@ -110,9 +120,9 @@ def source_failed(error: BaseException) -> Exception:
     if isinstance(error, Exception) and not invites_retry(error):
         return error
     message = f"a stream among the arguments raised {error!r}"
-    if not isinstance(error, Exception):  # the caller would take it to be meant for itself
+    if not isinstance(error, Exception):  # the caller would take an exit or Ctrl-C for its own
         return RuntimeError(message)
-    # A source that reads from another server may say that its own call never ran. This one has.
+    # The source reads from another server, and says that its own call never ran. But our call has.
     kind = RPCStreamingError if isinstance(error, RPCOverloaded) else type(error)
     return kind(message, error)
 

@@ -28,7 +28,14 @@ from .._codec import Parcel
 from .._codec.copying import NoCheapCopy, copy_cheaply, copy_result, is_fresh_array
 from .._connection.base import COPIED_AT_ONCE, Connection
 from .._connection.devices import wait_for_device
-from .._connection.failures import describe, failed_after_items, invites_retry, summarize, timed_out
+from .._connection.failures import (
+    describe,
+    failed_after_items,
+    invites_retry,
+    is_own_timeout,
+    summarize,
+    timed_out,
+)
 from .._connection.outlet import Outlet
 from .._connection.stream import Inlet, Stream
 from .._errors import ProtocolError, RPCCancelled, RPCEncodeError, RPCOverloaded, RPCStreamingError
@@ -456,7 +463,7 @@ class ServerCall:
     def _failure(self, error: BaseException) -> Failure:
         if self.time_left() <= 0:
             self.reason = self.reason or self._expiry()
-            _, unexpected = BaseExceptionGroup("", [error]).split(TimeoutError)
+            _, unexpected = BaseExceptionGroup("", [error]).split(is_own_timeout)
             if unexpected is None or is_cancellation(unexpected):
                 return self.reason
         if isinstance(error, _ThreadExit) and error.__cause__ is not None:

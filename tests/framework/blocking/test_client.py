@@ -110,7 +110,7 @@ def test_a_future_holds_any_error():
             trpc.RPCEncodeError: client.echo(object()).remote_future(),
             trpc.RPCTimeout: client.hang().remote_future(timeout=0.01),
         }
-        assert [type(future.exception()) for future in futures.values()] == list(futures)
+        assert all(isinstance(future.exception(), kind) for kind, future in futures.items())
     assert type(client.echo().remote_future().exception()) is trpc.RPCCancelled
 
 
