@@ -156,7 +156,7 @@ async def test_our_errors_groups_and_what_steers_python_arrive_only_as_a_cause(r
 
 async def test_an_errors_own_attributes_do_not_hide_what_makes_it_an_error():
     raised = ValueError("bad")
-    vars(raised).update(add_note=1, unmixed=2, cause=3, traceback=4)
+    vars(raised).update(_plain_class=1, unmixed=2, cause=3, traceback=4)
     error = await error_from(await error_from(raised))
     assert isinstance(error, ValueError)
     assert error.cause.cause.cause == 3
