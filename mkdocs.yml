@@ -27,6 +27,7 @@ nav:
       - how-to/threads-and-notebooks.md
       - how-to/spawn.md
       - how-to/pools-and-groups.md
+      - how-to/map.md
       - how-to/batch-calls.md
       - how-to/typed-clients.md
       - how-to/middleware.md

@@ -225,6 +225,13 @@ def soak_pool(session: nox.Session) -> None:
     run_module(session, "tests.soak.pool")
 
 
+@nox.session(name="soak-pipeline")
+def soak_pipeline(session: nox.Session) -> None:
+    """A million records through a pipeline of two pools, with a bad one and a killed member."""
+    install(session, "psutil")
+    run_module(session, "tests.soak.pipeline")
+
+
 @nox.session(name="ray-cluster")
 def ray_cluster(session: nox.Session) -> None:
     """Pools and groups on a Ray cluster of two nodes, in network namespaces. It needs root."""

@@ -1,4 +1,4 @@
-"""Pools, groups and batches, beside Ray, Ray Serve and Monarch.
+"""Pools, groups, maps and batches, beside Ray, Ray Serve, Monarch and ProcessPoolExecutor.
 
 python -m benchmarks.processes [--workloads NAME ...] [--seconds S] [--repeats N]
 
@@ -11,6 +11,7 @@ import argparse
 import asyncio
 import itertools
 import logging
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -19,6 +20,7 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -33,6 +35,7 @@ MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 SMALL = {"id": 7, "name": "small", "scores": [0.5, 0.25]}
 IN_FLIGHT = 64
 CALLERS = 32
+MAPPED = [SMALL] * 2048
 SENTENCE = "A steam engine turns the heat of burning coal into the motion of a heavy wheel."
 TEXTS = [" ".join(SENTENCE.split()[start % 5 : 10 + start % 7]) for start in range(35)]
 
@@ -99,6 +102,40 @@ def blocking(call: Callable[[], object], operations: int = 1) -> Work:
 async def trpc_calls(block: Any, method: str, count: int = 1) -> AsyncIterator[Work]:
     async with block() as client:
         yield callers(count, partial(client[method], SMALL))
+
+
+@asynccontextmanager
+async def trpc_map() -> AsyncIterator[Work]:
+    async def map_once() -> None:
+        async with trpc.map(pool.step, MAPPED) as results:
+            async for _ in results:
+                pass
+
+    async def work(seconds: float) -> int:
+        return await callers(1, map_once)(seconds) * len(MAPPED)
+
+    async with trpc.pool(Echo, 2) as pool:
+        yield work
+
+
+@asynccontextmanager
+async def trpc_blocking_map() -> AsyncIterator[Work]:
+    def map_once() -> None:
+        with trpc.map(pool.step, MAPPED) as results:
+            list(results)
+
+    with trpc.pool(Echo, 2) as pool:
+        yield blocking(map_once, len(MAPPED))
+
+
+def step(value: object) -> object:
+    return value
+
+
+@asynccontextmanager
+async def executor_map() -> AsyncIterator[Work]:
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        yield blocking(lambda: list(pool.map(step, MAPPED)), len(MAPPED))
 
 
 @asynccontextmanager
@@ -177,6 +214,14 @@ async def ray_actor_pool_as_documented() -> AsyncIterator[Work]:
 
 
 @asynccontextmanager
+async def ray_map() -> AsyncIterator[Work]:
+    with ray_cluster() as ray:
+        pool = ray.util.ActorPool(ray_actors(ray))
+        calls = partial(pool.map, lambda actor, value: actor.echo.remote(value))
+        yield blocking(lambda: list(calls(MAPPED)), len(MAPPED))
+
+
+@asynccontextmanager
 async def ray_group() -> AsyncIterator[Work]:
     with ray_cluster() as ray:
         actors = ray_actors(ray)
@@ -237,6 +282,10 @@ SUBJECTS = {
     "trpc pool": partial(trpc_calls, pool_of(2), "echo", IN_FLIGHT),
     "ActorPool": ray_actor_pool_as_documented,
     "ActorPool, 64 in flight": ray_actor_pool,
+    "trpc.map": trpc_map,
+    "trpc.map, blocking": trpc_blocking_map,
+    "ProcessPoolExecutor.map": executor_map,
+    "ActorPool.map": ray_map,
     "trpc group": partial(trpc_calls, lambda: trpc.group(Echo, 2), "step"),
     "Ray actors": ray_group,
     "Monarch": monarch_group,
@@ -260,6 +309,11 @@ class Target:
 WORKLOADS = {
     "round-trip": [Target(pool, ("plain",), 1 / 1.15) for pool in ("pool of one", "pool of two")],
     "throughput": [Target("trpc pool", ("ActorPool", "ActorPool, 64 in flight"), 3)],
+    "map": [
+        Target(ours, (other,), times)
+        for ours in ("trpc.map", "trpc.map, blocking")
+        for other, times in (("ProcessPoolExecutor.map", 1.25), ("ActorPool.map", 4))
+    ],
     "group": [Target("trpc group", ("Ray actors", "Monarch"), 2)],
     "batching": [Target("batched", ("unbatched",), 2), Target("batched", ("Ray Serve",), 1)],
     "choosing": [Target("among 1,000", ("among 10",), 1 / 2)],

@@ -26,6 +26,7 @@ from ._errors import (
     RPCStreamingError,
     RPCTimeout,
 )
+from ._map import MapResults, map
 from ._members import Member, Members, each, group, members, pool
 from ._middleware import Middleware, Request
 from ._server import (
@@ -48,6 +49,7 @@ __all__ = [
     "Client",
     "ClientConnection",
     "ConnectionStatistics",
+    "MapResults",
     "Member",
     "Members",
     "Middleware",
@@ -81,6 +83,7 @@ __all__ = [
     "endpoints",
     "get_unique_ipc_addr",
     "group",
+    "map",
     "members",
     "pool",
     "read_key",
