@@ -7,6 +7,7 @@ import os
 import queue
 import signal
 import threading
+import traceback
 import weakref
 
 import anyio
@@ -205,6 +206,7 @@ async def test_a_calls_error_takes_the_place_of_its_result(backend, source):
         async with trpc.map(client.invert, source([0, 2]), return_exceptions=True) as results:
             error, half = await collect(results)
     assert isinstance(error, ZeroDivisionError)
+    assert traceback.extract_tb(error.__traceback__) == []  # it has passed only frames of ours
     assert half == 0.5
 
 
@@ -244,6 +246,26 @@ async def test_an_error_of_a_call_that_is_being_cancelled_is_logged(backend, cap
 
     async with trpc.map(untidy, [1]):
         await began.wait()
+    assert "in the clean-up" in caplog.text
+
+
+@iterators
+async def test_an_error_of_items_that_are_being_closed_is_logged(backend, source, caplog):
+    def plain():
+        try:
+            yield from itertools.count()
+        finally:
+            raise ValueError("in the clean-up")
+
+    async def asynchronous():
+        try:
+            while True:
+                yield 1
+        finally:
+            raise ValueError("in the clean-up")
+
+    async with trpc.map(same, plain() if source is plain_items else asynchronous()) as results:
+        await anext(results)
     assert "in the clean-up" in caplog.text
 
 

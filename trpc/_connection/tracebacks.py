@@ -2,8 +2,23 @@
 
 import os
 from traceback import StackSummary, TracebackException
+from types import TracebackType
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def drop_our_frames(error: BaseException) -> None:
+    """Call this in our outermost frame, and then use a bare `raise`, which adds no frame."""
+    kept = []
+    entry = error.__traceback__
+    while entry is not None:
+        if not entry.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER):
+            kept.append(entry)
+        entry = entry.tb_next
+    rest = None
+    for entry in reversed(kept):
+        rest = TracebackType(rest, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    BaseException.with_traceback(error, rest)
 
 
 def format_without_our_frames(error: BaseException) -> str:

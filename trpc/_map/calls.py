@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 
 from .._client import Caller
 from .._client.verbs import CallBuilder
+from .._connection.tracebacks import drop_our_frames
+from .._errors import RPCRemoteError
 from .._protocol import Mode
 from .._runtime import Condition, Nursery, Task, interruptible, is_cancellation
 from .window import Outcome, Window
@@ -93,6 +95,8 @@ class Calls:
             outcome.value = await _call(prepared)
         except BaseException as raised:
             error = error_for_user(raised, "the function of a map", task)
+            if isinstance(error, RPCRemoteError):
+                drop_our_frames(error)
             if self._return_exceptions and isinstance(error, Exception):
                 outcome.value = error
             else:

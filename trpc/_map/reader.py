@@ -111,7 +111,10 @@ class _ThreadReader:
                     return
         finally:
             if isinstance(iterator, Generator):
-                iterator.close()
+                try:
+                    iterator.close()
+                except Exception:
+                    logger.warning("the items of a map raised as they were closed", exc_info=True)
 
     def _hand_over(self, item: Any) -> None:
         """Returns once the iterator may change the item."""
