@@ -12,7 +12,7 @@ from trpc._limits import Limits
 
 from .seeds import seeds
 from .targets import feed
-from .trees import TAG, cbor_of, mutate
+from .trees import BODY, TAG, cbor_of, mutate
 
 
 def test_every_seed_is_accepted():
@@ -46,3 +46,10 @@ def test_an_array_with_items_of_no_size_never_shows_the_receivers_memory(dtype):
 def test_unregistered_keys_of_one_type_do_not_all_collide():
     keys = [trpc.Unregistered("Key", {"id": number, "path": [number]}) for number in range(100)]
     assert len(set(map(hash, keys))) > 90
+
+
+def test_an_input_that_allocates_much_is_a_find():
+    trpc.register(type("Greedy", (), {}), name="fuzz.Greedy", encode=list, decode=list)
+    body = [TAG, tags.REGISTERED, ["fuzz.Greedy", [TAG, tags.RANGE, [0, 2**18, 1]]]]
+    with pytest.raises(AssertionError, match="allocated much"):
+        feed(cbor2.dumps(["values", [["value", [BODY, body], b""]]]))

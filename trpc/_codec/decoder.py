@@ -12,6 +12,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
+from types import MethodType
 from typing import Any
 
 from .._errors import ProtocolError, RPCEncodeError
@@ -103,7 +104,7 @@ class _Reader(dict[int, TagDecoder]):
 
     def __missing__(self, tag: int) -> TagDecoder:
         method = _OF_THE_PAYLOAD.get(tag)
-        return method.__get__(self) if method else _SELF_CONTAINED[tag]
+        return MethodType(method, self) if method else _SELF_CONTAINED[tag]
 
     def check_all_taken(self) -> None:
         if self._offset != len(self.data) or self._streams_taken != len(self.streams):
@@ -146,9 +147,9 @@ class _Reader(dict[int, TagDecoder]):
 
     def build_dict(self, flat: Any, _immutable: bool) -> Any:
         keys = expect(list, flat)[::2]
-        mapping = self._hash(dict, keys, zip(keys, flat[1::2], strict=True))
-        if len(mapping) != len(keys):
-            raise ValueError("a key is repeated")
+        mapping = self._hash(dict, keys, zip(keys, flat[1::2]))  # noqa: B905 (checked below)
+        if 2 * len(mapping) != len(flat):
+            raise ValueError("a key is repeated, or has no value")
         return mapping
 
     def _hash(self, kind: type, keys: list[Any], content: Any) -> Any:
@@ -192,8 +193,7 @@ class _Reader(dict[int, TagDecoder]):
         if entry is None or entry.coder is None:
             self.records_built += len(rows)
             return [Unregistered(name, row, _at_default=at_default) for row in rows]
-        _, decode, record = entry.coder
-        if record is not None:
+        if (record := entry.coder.record) is not None:
             if len(rows) > 1 and (built := record.decode_all(rows)):
                 self.records_built += len(built)
                 return built
@@ -204,7 +204,7 @@ class _Reader(dict[int, TagDecoder]):
         built = []
         try:
             for row in rows:
-                built.append(decode(row) if record is None else record.decode(row, ignorable))
+                built.append(record.decode(row, ignorable) if record else entry.coder.decode(row))
         except Exception as error:
             raise Unbuildable(f"decoding a {name} raised {error!r:.1000}") from error
         finally:

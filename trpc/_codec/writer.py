@@ -50,6 +50,8 @@ _COLLECTION_TAGS: dict[type, bytes] = {
     frozenset: head(TAG, tags.FROZENSET),
 }
 _CONTAINERS = frozenset({dict, list, *_COLLECTION_TAGS})
+# The types that keep their own form even if a program registers them.
+_FIXED_FORMS = frozenset({*_SCALARS, *_CONTAINERS, *standard.FIXED, bytes, bytearray})
 # What is still to be written of a value that has been started, and at what depth.
 _Rest = tuple[Sequence[Any], int]
 
@@ -212,6 +214,8 @@ class Writer:
 
     def _start_other(self, value: Any, depth: int) -> _Rest:
         kind = type(value)
+        if kind not in _FIXED_FORMS:
+            return self._start_object(value, depth)
         if kind is str:
             self._text(value)
         elif kind is int:
@@ -227,11 +231,9 @@ class Writer:
         elif kind is bytearray:
             size = self._buffer(BorrowedBytearray(value))
             self.out += head(TAG, tags.BYTEARRAY) + head(UNSIGNED, size)
-        elif kind in standard.FIXED:
+        else:
             tag, take_apart, _ = standard.FIXED[kind]
             return self._start_tag(tag, take_apart(value), value), depth
-        else:
-            return self._start_object(value, depth)
         return (), depth
 
     def _start_object(self, value: Any, depth: int) -> _Rest:
@@ -354,7 +356,7 @@ class Writer:
             self._table(*table, depth)
         else:
             entry = registry.find(kind) or self.rules.admitted.find(kind)
-            if not (entry and entry.coder) or _is_fixed(kind):
+            if not (entry and entry.coder) or kind in _FIXED_FORMS:
                 return False
             self._records(entry.name, entry.coder, items, depth)
         self.packed_rows += len(items)
@@ -483,11 +485,6 @@ def _start_of_array(
             *[head(UNSIGNED, count) for count in shape],
         ]
     )
-
-
-def _is_fixed(kind: type) -> bool:
-    """Whether a type keeps its own form even if a program registers it."""
-    return kind in standard.FIXED or kind in (bytes, bytearray, set, frozenset)
 
 
 @functools.lru_cache(maxsize=256)

@@ -24,12 +24,19 @@ class NamedTupleRecord(Record):
         super().__init__(cls, fields)
 
     def read_fields(self, instance: Any) -> dict[str, Any]:
-        return dict(zip(self.names, tuple.__iter__(instance), strict=True))
+        if tuple.__len__(instance) != len(self.names):
+            raise TypeError("it does not have one item for each field")
+        return dict(zip(self.names, tuple.__iter__(instance)))  # noqa: B905 (a keyword is slow)
 
     def columns(self, instances: list[Any]) -> list[list[Any]] | None:
         if self.has_attributes or self.cls.__iter__ is not tuple.__iter__:
             return None
         return [*map(list, zip(*instances, strict=True))]
+
+    def decode_all(self, rows: Sequence[Any]) -> list[Any] | None:
+        if len(self.names) < 2 or not self.have_only_fields(rows):
+            return None
+        return [*map(tuple.__new__, repeat(self.cls), map(itemgetter(*self.names), rows))]
 
     def build(self, fields: dict[str, Any], values: dict[str, Any]) -> Any:
         return tuple.__new__(self.cls, map(fields.__getitem__, self.names))
@@ -86,6 +93,10 @@ class ObjectRecord(Record):
             return None
 
     def build(self, fields: dict[str, Any], values: dict[str, Any]) -> Any:
+        if self._is_plain:
+            instance = object.__new__(self.cls)
+            instance.__dict__.update(fields)
+            return instance
         if self._container is None:
             instance = object.__new__(self.cls)
         else:
@@ -94,9 +105,6 @@ class ObjectRecord(Record):
         return instance
 
     def set_fields(self, instance: Any, fields: dict[str, Any]) -> None:
-        if self._is_plain:
-            instance.__dict__.update(fields)
-            return
         for name, set_slot in self._slots:
             set_slot(instance, fields[name])
         for name in self._in_dict:

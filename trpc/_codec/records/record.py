@@ -7,7 +7,7 @@ have run already, and one that converts a field would convert it a second time.
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import repeat
+from itertools import chain, repeat
 from operator import attrgetter, is_
 from typing import Any
 
@@ -107,8 +107,8 @@ class Record:
         if default.value is not OPAQUE:
             return is_same(value, default.value)
         # As in `options: Options = field(default_factory=Options)`.
-        factory: Any = default.factory
-        record = _record_of(factory) if factory is type(value) else None
+        kind: Any = type(value)
+        record = _record_of(kind) if kind == default.factory else None
         return record is not None and record.is_all_default(value)
 
     def is_all_default(self, instance: Any) -> bool:
@@ -142,10 +142,15 @@ class Record:
         return None
 
     def have_only_fields(self, rows: Sequence[Any]) -> bool:
-        return {*map(type, rows)} == {dict} and all(map(self.names.__eq__, map(dict.keys, rows)))
+        if [*map(type, rows)].count(dict) != len(rows):
+            return False
+        names = [*self.names]
+        return [*chain.from_iterable(rows)] == names * len(rows) and {*map(len, rows)} == {
+            len(names)
+        }
 
     def read_fields(self, instance: Any) -> dict[str, Any]:
-        return dict(zip(self.names, self._read_all(instance), strict=False))
+        return dict(zip(self.names, self._read_all(instance)))  # noqa: B905 (a keyword is slow)
 
     def build(self, fields: dict[str, Any], values: dict[str, Any]) -> Any:
         """An instance that has `fields`, which are all of the class's. `values` is what arrived."""
