@@ -156,11 +156,17 @@ async def choosing(size: int) -> AsyncIterator[Work]:
     chooser = LeastBusy[Candidate]()
     for _ in range(size):
         chooser.add(Candidate())
-    in_flight = deque(chooser.take() for _ in range(2 * size))
+
+    def take() -> Any:
+        chosen: Any = chooser.find(lambda candidate: True)
+        chooser.charge(chosen)
+        return chosen
+
+    in_flight = deque(take() for _ in range(2 * size))
 
     def choose_often() -> None:
         for _ in range(1000):
-            in_flight.append(chooser.take())
+            in_flight.append(take())
             chooser.release(in_flight.popleft())
 
     yield blocking(choose_often, 1000)

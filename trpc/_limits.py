@@ -13,6 +13,9 @@ MAX_CBOR_SIZE = 64 * MIB
 LARGE = MIB
 # From this size on, even a small payload's data is quicker through shared memory than a socket.
 WORTH_SHARING = 32 * KIB
+# Up to this size, a value is copied in one go, and no other task can change it meanwhile. A
+# larger one would stall the loop, so it is read in slices while its sender waits.
+COPIED_AT_ONCE = 16 * MIB
 MAX_FRAME_SIZE = 2 * MIB
 MAX_STREAM_ARGUMENTS = 64
 MAX_METHOD_NAME = 256

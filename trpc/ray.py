@@ -119,7 +119,7 @@ class _Actor:
     ) -> None:
         async def report_ready(server: Server) -> None:
             self._server = server
-            self._reports.put(reports.ready(server, one_thread))
+            self._reports.put(reports.ready(server))
 
         def report_closed(server: Server) -> None:
             self._reports.put(reports.closed(server))
@@ -156,6 +156,7 @@ class _RayLauncher(Launcher):
         # Copied now, so that a replacement starts as the first members did.
         self._service: Any = ray.put((plan.factory, plan.args, plan.kwargs))
         self._log_levels = logs.levels() if plan.forward_logs else None
+        self.grace = plan.grace
         self._own_env = recipe.fix_env()
         self._are_ranks = recipe.are_ranks
         self._options = options
@@ -191,19 +192,20 @@ class _RayLauncher(Launcher):
             life = _Life(actor, name, Reports(name, plan, runtime))
             async with runtime.open_nursery() as nursery:
                 nursery.start(life.read_reports, f"reports of {name}")
-                address, plain_methods = await life.reports.wait_ready()
+                address = await life.reports.wait_ready()
                 channel = Channel(nursery, Address.parse(address), plan.client, life.ask_if_dead)
                 nursery.start(partial(life.tell_of_end, channel), f"watcher of {name}")
                 try:
                     await channel.wait_ready(runtime)
-                    child = Child(channel, pid, actor.drain.remote, plain_methods)
+                    child = Child(channel, pid, actor.drain.remote)
                     yield child
                 finally:
                     channel.close()
+                dropped = await channel.finish(None, plan.grace)
                 await channel.wait_closed()
                 actor.drain.remote(0)
                 await life.reports.wait_stop()
-                child.stop_error = life.reports.stop_error
+                child.stop_error = reports.first_of(life.reports.stop_error, dropped)
         finally:
             await runtime.shielded(partial(_remove, actor, name))
 

@@ -307,7 +307,6 @@ async def test_an_iterator_may_fill_one_object_with_each_item(backend, source, f
         return await client.echo(record)
 
     async with client_of(Probe(), middleware=[slow] if form == "middleware" else []) as client:
-        await trpc.connection(client).wait_ready()
         function = {"lambda": lambda r: client.echo(r), "async def": wrapper}.get(form, client.echo)
         async with trpc.map(function, source(refilled())) as results:
             arrived = [(record["number"], record["array"][-1]) async for record in results]

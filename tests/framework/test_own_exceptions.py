@@ -261,3 +261,18 @@ async def test_the_remote_traceback_has_the_handlers_frames_and_none_of_ours(bac
     assert "in thread\n    raise error" in error.traceback
     assert OUR_FOLDER not in error.traceback
     assert "trpc.RPCRemoteError: " in "".join(traceback.format_exception_only(error))
+
+
+def our_frames(error):
+    frames = traceback.extract_tb(error.__traceback__)
+    return [frame.name for frame in frames if frame.filename.startswith(OUR_FOLDER)]
+
+
+async def test_the_local_traceback_has_none_of_our_frames(backend):
+    assert our_frames(await error_from(ValueError("bad"))) == []
+
+
+def test_a_blocking_calls_traceback_has_none_of_our_frames():
+    with blocking_client_of(offering()) as client, pytest.raises(ValueError) as caught:
+        client.fail().remote()
+    assert our_frames(caught.value) == []

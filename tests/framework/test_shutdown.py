@@ -224,8 +224,9 @@ async def test_a_client_that_does_not_read_cannot_hold_up_the_servers_close(
 
 
 async def test_a_server_that_does_not_read_cannot_hold_up_the_clients_close(
-    backend, address, caplog
+    backend, address, monkeypatch
 ):
+    monkeypatch.setattr("trpc._client.destination._DELIVERY_PATIENCE", 0.05)
     journal = Journal()
 
     async def block_the_loop():
@@ -235,11 +236,12 @@ async def test_a_server_that_does_not_read_cannot_hold_up_the_clients_close(
     with trpc.RPCServer(offering(block_the_loop)) as server:
         server.bind(address)
         server.start()
-        async with trpc.connect(server.address, close_timeout=0.01) as client:
-            await client.block_the_loop().remote_async(need_response=False)
-            await journal.wait("blocked")
+        with pytest.raises(trpc.RPCCancelled, match="one-way calls were not taken up"):
+            async with trpc.connect(server.address, close_timeout=0.01) as client:
+                await client.block_the_loop().remote_async(need_response=False)
+                await journal.wait("blocked")
+                await client.block_the_loop().remote_async(need_response=False)
         journal.note("release")
-    assert "did not confirm 1 one-way calls" in caplog.text
 
 
 async def test_a_remote_shutdown_works_only_where_it_is_allowed(backend):

@@ -84,9 +84,11 @@ async def test_a_timeout_says_that_a_call_never_left_the_queue_only_if_so(kind, 
             tasks.start_soon(client.blocks("first").remote_async)
             await service._journal.wait("began")
             error = await error_of(client.blocks().remote_async(timeout=0.2), trpc.RPCTimeout)
-            assert "never left the server's queue" in str(error)
+            queue = "the queue of the pool" if kind == "pool" else "the server's queue"
+            assert f"never left {queue}" in str(error)
             (late := Outcomes(tasks)).start(client.blocks().remote_async(timeout=0.5))
-            while not server.statistics().calls_queued:
+            await anyio.wait_all_tasks_blocked()
+            while kind == "client" and not server.statistics().calls_queued:
                 await anyio.lowlevel.checkpoint()
             service._journal.note("first")
         service._journal.note("released")

@@ -433,4 +433,4 @@ async def test_a_stream_that_was_passed_on_does_not_look_empty(backend, is_endle
 
     async with joined(offering(refuse)) as behind, joined(offering(gateway)) as client:
         error = await error_of(client.gateway(upload([1, 2, 3], then_hang=is_endless)))
-    assert "was passed on" in str(error)
+    assert ("has spent their stream" if then == "sent" else "was passed on") in str(error)

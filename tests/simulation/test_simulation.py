@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from trpc._batching import queue
-from trpc._client.call import ClientCall
+from trpc._client.attempt import Attempt
 from trpc._client.end import ClientEnd
 from trpc._connection.stream import Inlet
 from trpc._protocol import ServerSession, Window, events
@@ -43,7 +43,7 @@ def test_a_seed_replays_its_run_exactly():
 
 def forget_a_result(self, event, on_event=ClientEnd.on_event):
     if isinstance(event, events.Result):
-        del self._calls[event.id]
+        del self._attempts[event.id]
     else:
         on_event(self, event)
 
@@ -76,7 +76,7 @@ async def start_the_last_first(self, task, run=ServerEnd._run_next_call):
     await run(self, task)
 
 
-def deny_sending(self, mark_sent=ClientCall.mark_sent):
+def deny_sending(self, mark_sent=Attempt.mark_sent):
     mark_sent(self)
     if self.state == "sent":
         self.state = "being read"
@@ -119,11 +119,11 @@ SABOTAGES = [
     (queue, "_copy_each", swap_the_rows, "values"),
     (queue, "_copy_each", keep_the_rows_in_place, "values"),
     (queue.Queue, "_for_callers", tell_every_caller, "private errors"),
-    (queue._Batch, "cancel", never_cancel_a_batch, "batches"),
+    (queue.Batch, "cancel", never_cancel_a_batch, "batches"),
     (ClientEnd, "on_event", forget_a_result, "ends once"),
     (ServerSession, "send_end", answer_twice, "ends once"),
     (ServerCall, "_invoke", run_twice, "runs once"),
-    (ClientCall, "mark_sent", deny_sending, "runs once"),
+    (Attempt, "mark_sent", deny_sending, "runs once"),
     (ServerEnd, "on_event", ignore_a_cancel, "cancelled"),
     (ServerCall, "cancel", ignore_every_stop, "cancelled"),
     (Inlet, "put", put_an_item_first, "prefix"),

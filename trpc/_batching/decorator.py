@@ -19,6 +19,7 @@ from .._server.call import ServerCall
 from .function import Arguments, BatchFunction
 from .owners import Runner
 from .queue import Queue
+from .turn_queue import TurnQueue
 
 P = ParamSpec("P")
 A = TypeVar("A")
@@ -46,7 +47,7 @@ class Batched(Generic[P, R]):
         self._runner = runner
         self._needs_instance = next(iter(self.__signature__.parameters), "") == "self"
         # One for each instance and event loop, and only while it has a batch.
-        self._queues: dict[tuple[object, object], Queue] = {}
+        self._queues: dict[tuple[object, ...], Queue] = {}
         # One for each instance, which keeps the batches of two event loops from running at once.
         self._locks = weakref.WeakValueDictionary[object, Any]()
 
@@ -80,13 +81,16 @@ class Batched(Generic[P, R]):
     @protected
     async def _join_a_batch(self, arguments: Arguments) -> Any:
         function, runtime = self._function.function, _this_runtime()
-        key = function, current_token()
+        call = served.get()
+        is_ours = isinstance(call, ServerCall) and call.handler.batching is self._options
+        turn = call.turn if isinstance(call, ServerCall) and is_ours else None
+        key = function, current_token(), turn
         if (queue := self._queues.get(key)) is None:
             with _making_a_lock:
                 lock = self._locks.setdefault(function, threading.RLock())
             forget = functools.partial(self._queues.pop, key)
-            queue = Queue(self._function, self._options, self._runner, lock, forget)
-            self._queues[key] = queue
+            parts = self._function, self._options, self._runner, lock, forget
+            queue = self._queues[key] = Queue(*parts) if turn is None else TurnQueue(turn, *parts)
         return await queue.call(arguments, runtime)
 
 

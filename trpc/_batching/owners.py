@@ -51,6 +51,9 @@ class ServerOwner:
     def cancel(self, task: Task) -> None:
         task.cancel(self._dispatcher.settings.cancel_again_after)
 
+    def note_held(self, thread: threading.Thread | None) -> None:
+        self._dispatcher.workers.note_batch_held(thread)
+
     async def run_in_thread(self, name: str, function: Callable[[], Any]) -> Any:
         return await self._dispatcher.workers.run_batch(name, _in_this_context(function))
 

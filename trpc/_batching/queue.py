@@ -25,7 +25,7 @@ from .._served import served
 from .._server.call import ServerCall
 from .errors import only_the_type, release_frames
 from .function import Arguments, BatchFunction, Outcomes
-from .owners import Owner, Runner, choose_owner
+from .owners import Owner, Runner, ServerOwner, choose_owner
 
 logger = logging.getLogger("trpc")
 
@@ -36,7 +36,7 @@ _enclosing_batch: ContextVar[object] = ContextVar("trpc.enclosing_batch", defaul
 class _Item(Job[Any]):
     """One caller's arguments, and then its result or its error."""
 
-    batch: "_Batch | None" = None
+    batch: "Batch | None" = None
     traceback: TracebackType | None = None
 
     def __init__(self, arguments: Arguments, options: BatchOptions, now: float) -> None:
@@ -52,7 +52,7 @@ class _Item(Job[Any]):
         self.is_for_a_peer = self.call is not None and self.call.handler.batching is options
 
 
-class _Batch:
+class Batch:
     owner: Owner  # from its start on
     task: Task | None = None
     #: Where a plain function is at work on it.
@@ -90,6 +90,8 @@ class _Batch:
 class Queue:
     """For the tasks of one event loop. `lock` is shared with the function's queues on others."""
 
+    _may_split = True
+
     def __init__(
         self,
         function: BatchFunction,
@@ -106,8 +108,8 @@ class Queue:
         # Each has a waiting task behind it, so a server's max_calls bounds them.
         self._waiting: OrderedDict[_Item, None] = OrderedDict()
         self._filled = Condition()
-        self._halves: deque[_Batch] = deque()  # fewer than max_size
-        self._batch: _Batch | None = None
+        self._halves: deque[Batch] = deque()  # fewer than max_size
+        self._batch: Batch | None = None
 
     async def call(self, arguments: Arguments, runtime: Runtime) -> Any:
         item = _Item(arguments, self._options, runtime.now())
@@ -119,7 +121,7 @@ class Queue:
         try:
             if self._batch is None:
                 self._start_batch()
-            elif len(self._waiting) == self._options.max_size:
+            elif self._is_filled():
                 self._filled.notify()
             await item.wait(runtime)
             if item.error is not None:
@@ -129,6 +131,9 @@ class Queue:
         finally:
             nested.discard(item)
             self._leave(item)
+
+    def _is_filled(self) -> bool:
+        return len(self._waiting) >= self._options.max_size
 
     def _leave(self, item: _Item) -> None:
         batch, item.batch = item.batch, None
@@ -145,16 +150,18 @@ class Queue:
         # A thread cannot be interrupted, and what it may raise is still to be logged.
         if was_the_last and (self._function.is_async or not batch.has_begun):
             batch.cancel()
+        elif was_the_last and isinstance(batch.owner, ServerOwner):
+            batch.owner.note_held(batch.thread)
 
     def _start_batch(self) -> None:
-        batch = self._batch = self._halves.popleft() if self._halves else _Batch()
+        batch = self._batch = self._halves.popleft() if self._halves else Batch()
         first = next(iter(batch.items or self._waiting))
         batch.owner = choose_owner(self._function, first.call, first.context)
         context = first.context.copy()
         context.run(served.set, None)  # a batch must not take on the deadline of one of its callers
         batch.task = batch.owner.start(partial(self._serve, batch), self._function.name, context)
 
-    def _end(self, batch: _Batch) -> None:
+    def _end(self, batch: Batch) -> None:
         batch.task = None
         if self._batch is batch:
             self._batch = None
@@ -166,7 +173,7 @@ class Queue:
                 self._on_idle()
 
     @protected
-    async def _serve(self, batch: _Batch, task: Task) -> None:
+    async def _serve(self, batch: Batch, task: Task) -> None:
         _enclosing_batch.set(object())
         try:
             await self._collect(batch)
@@ -181,18 +188,18 @@ class Queue:
                 batch.answer(item, RPCCancelled(message))
             self._end(batch)
 
-    async def _collect(self, batch: _Batch) -> None:
+    async def _collect(self, batch: Batch) -> None:
         runtime, waiting, options = batch.owner.runtime, self._waiting, self._options
         if options.max_wait and waiting and batch.is_collecting:
             left = next(iter(waiting)).arrived + options.max_wait - runtime.now()
-            await self._filled.wait_for(lambda: len(waiting) >= options.max_size, runtime, left)
+            await self._filled.wait_for(self._is_filled, runtime, left)
         await runtime.checkpoint()  # calls that arrived together with the first get to join
         if batch.is_collecting and self._batch is batch:
             batch.is_collecting = False
             for _ in range(min(len(waiting), options.max_size)):
                 batch.add(waiting.popitem(last=False)[0])
 
-    async def _run(self, batch: _Batch, items: list[_Item]) -> None:
+    async def _run(self, batch: Batch, items: list[_Item]) -> None:
         if not items:
             return
         try:
@@ -203,7 +210,7 @@ class Queue:
             release_frames(error)
             if not batch.has_begun:  # it found no thread, which is no item's fault
                 self._fail(batch, error)
-            elif self._options.idempotent and len(items) > 1 and batch.items:
+            elif self._may_split and self._options.idempotent and len(items) > 1 and batch.items:
                 self._split(batch, error)
             else:
                 self._fail(batch, self._for_callers(error, items))
@@ -212,7 +219,7 @@ class Queue:
                 batch.answer(item, outcomes[index])
             outcomes.clear()  # an exception among them refers to the frames that hold this list
 
-    async def _call_function(self, batch: _Batch, items: list[_Item]) -> list[Any]:
+    async def _call_function(self, batch: Batch, items: list[_Item]) -> list[Any]:
         if self._function.is_async:
             batch.has_begun = True
             arguments = [item.arguments for item in items]
@@ -220,7 +227,7 @@ class Queue:
         runner = self._runner or partial(batch.owner.run_in_thread, self._function.name)
         return await runner(partial(self._call_in_thread, batch, items))  # type: ignore[no-any-return]
 
-    def _call_in_thread(self, batch: _Batch, items: list[_Item]) -> list[Any]:
+    def _call_in_thread(self, batch: Batch, items: list[_Item]) -> list[Any]:
         with self._lock:
             batch.has_begun = True
             # Callers may have left while the batch waited for this thread.
@@ -242,13 +249,13 @@ class Queue:
         message = f"the batch of {name!r} served other clients too, so see the server's log"
         return only_the_type(error, message)
 
-    def _split(self, batch: _Batch, error: BaseException) -> None:
+    def _split(self, batch: Batch, error: BaseException) -> None:
         logger.info("a batch of %r raised, and is split", self._function.name, exc_info=error)
         items, batch.items = list(batch.items), {}
         middle = len(items) // 2
-        self._halves.extendleft(_Batch(half) for half in (items[middle:], items[:middle]) if half)
+        self._halves.extendleft(Batch(half) for half in (items[middle:], items[:middle]) if half)
 
-    def _fail(self, batch: _Batch, error: BaseException) -> None:
+    def _fail(self, batch: Batch, error: BaseException) -> None:
         if not batch.items:
             name = self._function.name
             logger.warning("a batch of %r raised after its callers left", name, exc_info=error)

@@ -14,8 +14,8 @@ class ClientBlock(ABC, Generic[AsyncClient]):
     """`async with` gives an async client, and `with` an RPCClient."""
 
     _client: RPCClient
-    #: What went wrong as the block stopped. It is raised only if the block was left cleanly.
-    _stop_error: Exception | None = None
+    #: The threads for the callbacks of futures, if the block is entered by `with`.
+    _finishers: ThreadPool | None = None
 
     def __init__(self, name: str) -> None:
         self._block = Block[Client](f"client of {name}", self._run)
@@ -25,25 +25,15 @@ class ClientBlock(ABC, Generic[AsyncClient]):
 
     async def __aexit__(self, exc_type: type[BaseException] | None, *exc_info: Any) -> bool | None:
         await self._block.__aexit__(exc_type, *exc_info)
-        if exc_type is None:
-            self._raise_stop_error()
         return None
 
     def __enter__(self) -> RPCClient:
-        self._client = RPCClient.__new__(RPCClient)._open(self._block)
+        self._finishers = ThreadPool("future", 4)
+        self._client = RPCClient.__new__(RPCClient)._open(self._block, self._finishers)
         return self._client
 
     def __exit__(self, exc_type: type[BaseException] | None, *exc_info: object) -> None:
         self._client._close(hurry=exc_type is not None)
-        if exc_type is None:
-            self._raise_stop_error()
-
-    def _raise_stop_error(self) -> None:
-        if self._stop_error is not None:
-            try:
-                raise self._stop_error
-            finally:
-                self._stop_error = None
 
     @abstractmethod
     async def _run(self, nursery: Nursery, block: Block[Client]) -> None: ...
@@ -52,8 +42,8 @@ class ClientBlock(ABC, Generic[AsyncClient]):
 class BorrowedClient(RPCClient):
     """A blocking client of a channel that belongs to another block, whose threads it shares."""
 
-    def __init__(self, finishers: ThreadPool, channel: Destination) -> None:
-        self._caller = BlockingCaller(channel, finishers)
+    def __init__(self, finishers: ThreadPool, destination: Destination) -> None:
+        self._caller = BlockingCaller(destination, finishers)
 
-    def close(self) -> None:
+    def _close(self, *, hurry: bool) -> None:
         """Nothing: the channel closes with its own block."""

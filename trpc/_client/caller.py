@@ -1,7 +1,7 @@
 """What the verbs do.
 
-A task on the client's own loop makes its call itself, with `call`: it runs the middleware, submits
-the call to the channel, and waits. Whoever cannot do that gets a `Delegate` that does it for them.
+A task on the client's own loop makes its call itself, with `call`: it runs the middleware, gives
+the request to the destination, and waits. Whoever cannot do that gets a `Delegate` that does it.
 
 Without middleware, arguments are encoded by the verb's own thread, so that is when they are read.
 """
@@ -9,176 +9,184 @@ Without middleware, arguments are encoded by the verb's own thread, so that is w
 import math
 from collections.abc import AsyncIterable, Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 
-from .._codec import Parcel
 from .._connection.devices import wait_for_device
 from .._connection.failures import timed_out
 from .._connection.stream import Inlet, MergedInlet, Stream
-from .._errors import RPCEncodeError, RPCTimeout
+from .._connection.tracebacks import drop_our_frames
+from .._errors import RPCEncodeError, RPCRemoteError, RPCTimeout
 from .._limits import MAX_METHOD_NAME, check_count, check_seconds
 from .._middleware import Request, run_chain
 from .._protocol import Mode
 from .._runtime import Runtime, current_runtime, portable_context, protected
 from .._transport import forks
-from .call import ClientCall
 from .delegate import Delegate
 from .destination import Destination
+from .request import CallRequest, Encoded, Values
+from .spent import check_unspent
 
 _MIDDLEWARE_LEEWAY = 0.05
+
+
+class _OnItsWay(NamedTuple):
+    """Arguments for middleware, whose copy is not complete until a GPU has written it."""
+
+    values: Values
+    encoded: Encoded
+
+
+# Middleware is given values. Without it, they are encoded as early as possible.
+AnyRequest = CallRequest[Values | Encoded | _OnItsWay]
 
 
 class Caller:
     stream_types: tuple[type, ...] = (AsyncIterable,)
 
-    def __init__(self, channel: Destination) -> None:
-        self.channel = channel
-        self.runtime = channel.runtime
-        self.middleware = tuple(channel.settings.middleware)
+    def __init__(self, destination: Destination) -> None:
+        self.destination = destination
+        self.runtime = destination.runtime
+        self.middleware = tuple(destination.settings.middleware)
         self._pid = forks.pid
-        self._has_tensor_device = channel.settings.tensor_device is not None
-        self._default_timeout = channel.settings.timeout
+        self._default_timeout = destination.settings.timeout
 
     @protected
-    async def call(self, call: ClientCall) -> Any:
+    async def call(self, request: AnyRequest) -> Any:
         """Make a call that is no stream, from a task of any loop."""
         runtime = self.runtime
-        if not runtime.runs_in_this_thread():
-            return await self._call_from_other_loop(call, current_runtime())
-        if call.timeout is not None or call.parent or self._default_timeout is not None:
-            self.set_deadline(call, runtime)
-        return await (self._intercept(call) if self.middleware else self._send(call))
+        try:
+            if not runtime.runs_in_this_thread():
+                return await self._call_from_other_loop(request, current_runtime())
+            if request.timeout is not None or request.parent or self._default_timeout is not None:
+                request = self.with_deadline(request, runtime)
+            return await self._perform(request)
+        except RPCRemoteError as error:
+            drop_our_frames(error)
+            raise
 
     @protected
-    def stream(self, call: ClientCall, *, is_bare: bool) -> Stream[Any]:
-        """A bare call's stream is read at once, and belongs to the loop that reads it."""
+    def stream(self, request: AnyRequest, *, is_implicit: bool) -> Stream[Any]:
+        """An implicit stream has no verb. It is read at once, and belongs to its `for` loop."""
         self._check_not_forked()
-        if call.window is not None:
-            check_count("window", call.window)
-        timeout = self._timeout_of(call)  # for each item, so it sets no deadline
-        call.timeout = None
-        inlet = (MergedInlet if self.middleware else Inlet)(self.runtime, call.method)
-        if not is_bare:  # the verb returns before the call is sent, and the caller moves on
+        if request.window is not None:
+            check_count("window", request.window)
+        timeout = self._timeout_of(request)  # for each item, so it sets no deadline
+        inlet = (MergedInlet if self.middleware else Inlet)(self.runtime, request.method)
+        if not is_implicit:  # the verb returns before the call is sent, and the caller moves on
             try:
-                self.snapshot(call)
+                request, _ = self.snapshot(request)
             except RPCEncodeError as error:
                 inlet.end(error)
                 return Stream(inlet)
-        begin = partial(self._begin_stream, call, inlet)
-        return Stream(inlet, begin, timeout=timeout, is_bare=is_bare, client=self)
+        begin = partial(self._begin_stream, request, inlet)
+        return Stream(inlet, begin, timeout=timeout, is_implicit=is_implicit, client=self)
 
-    def set_deadline(self, call: ClientCall, runtime: Runtime | None) -> None:
+    def with_deadline(self, request: AnyRequest, runtime: Runtime | None) -> AnyRequest:
         """From the verb's timeout and the parent's deadline. `runtime` is the caller's loop."""
-        has_own_timeout = call.timeout is not None
-        timeout = None if call.mode == Mode.STREAM else self._timeout_of(call)
-        if call.parent is not None and not (runtime and runtime.scopes_carry_deadlines):
-            inherited = call.parent.time_left_to_inherit()
+        timeout = None if request.mode == Mode.STREAM else self._timeout_of(request)
+        if request.parent is not None and not (runtime and runtime.scopes_carry_deadlines):
+            inherited = request.parent.time_left_to_inherit()
             timeout = inherited if timeout is None else min(timeout, inherited)
         if timeout is None or timeout == math.inf:
-            return
+            return request
         now = self.runtime.now()
-        call.expiry = now + timeout
-        if call.mode != Mode.ONE_WAY:
-            call.deadline = call.expiry
-        elif has_own_timeout:  # it may outlive its caller, and so all else that bounds that
-            call.deadline = now + (call.timeout or 0)
-        call.timeout = timeout
+        deadline = now + timeout
+        if request.mode == Mode.ONE_WAY:  # it may outlive its caller, so it inherits no deadline
+            deadline = math.inf if request.timeout is None else now + request.timeout
+        return request._replace(timeout=timeout, expiry=now + timeout, deadline=deadline)
 
     def delegate(
-        self, call: ClientCall, on_done: Callable[[Delegate], None] | None = None
+        self, request: AnyRequest, on_done: Callable[[Delegate], None] | None = None
     ) -> Delegate:
         """Make a call that is no stream for a caller who is not on the loop. Post its `start`."""
         self._check_not_forked()
-        if not self.middleware and call.payload is None:
-            self._encode(call)
-        body = partial(self._intercept if self.middleware else self._send, call)
-        return Delegate(self.channel, call.method, body, on_done)
+        if not self.middleware:
+            request = self._encode(request)
+        return Delegate(self.destination, request.method, partial(self._perform, request), on_done)
 
-    def snapshot(self, call: ClientCall) -> None:
-        """Put the arguments beyond the reach of later changes to the caller's values."""
-        payload = self._encode(call)
-        if not self.middleware or (type(payload) is Parcel and payload.needs_device):
-            if isinstance(payload, Parcel):
-                end = self.channel.end
-                payload.snapshot(end.link.share if end else None)
-            return
-        call.args, call.kwargs, call.metadata = self.channel.copy_arguments(call, payload)
-        call.payload = None
+    def snapshot(self, request: AnyRequest) -> tuple[AnyRequest, int]:
+        """The request, beyond the reach of later changes to the caller's values, and its size."""
+        values, encoded = request.arguments, self._encode(request).arguments
+        assert isinstance(values, Values)
+        arguments: Values | Encoded | _OnItsWay = encoded
+        if not self.middleware:
+            encoded.snapshot(self.destination.share)
+        elif any(parcel.needs_device for parcel in encoded.parcels):
+            encoded.snapshot()
+            arguments = _OnItsWay(values, encoded)
+        else:
+            arguments = self.destination.copy_values(values, encoded)
+        return request.with_arguments(arguments), encoded.size
 
-    def _timeout_of(self, call: ClientCall) -> float | None:
-        if call.timeout is None:
+    def _timeout_of(self, request: AnyRequest) -> float | None:
+        if request.timeout is None:
             return self._default_timeout
-        check_seconds("timeout", call.timeout)
-        return call.timeout
+        check_seconds("timeout", request.timeout)
+        return request.timeout
 
     def _check_not_forked(self) -> None:
         if self._pid != forks.pid:
             raise RuntimeError("this client was made before a fork; make a new one in this process")
 
-    def _encode(self, call: ClientCall) -> bytes | Parcel:
+    def _encode(self, request: AnyRequest) -> CallRequest[Encoded]:
+        method, values = request.method, request.arguments
+        if not isinstance(values, Values):
+            return request  # type: ignore[return-value]
         self._check_not_forked()
-        method, metadata = call.method, call.metadata
         if len(method) > MAX_METHOD_NAME or not method.isprintable():
             raise RPCEncodeError(f"{method[:60]!r} is too long or too strange for a method's name")
-        if metadata is not None and not (
+        if (metadata := values.metadata) is not None and not (
             isinstance(metadata, dict) and all(type(key) is str for key in metadata)
         ):
             raise TypeError(f"metadata must be a dict with str keys, not {metadata!r}")
         # A stream would outlive a one-way call's caller.
-        streams = () if call.mode == Mode.ONE_WAY else self.stream_types
-        call.payload = payload = self.channel.encode(call, streams)
-        call.size = len(payload)
-        if isinstance(payload, Parcel) and payload.streams:
-            call.sources_context = portable_context()
-            # A handler would take a spent stream for an empty one.
-            if not set(map(id, call.spent_sources or ())).isdisjoint(map(id, payload.streams)):
-                raise RPCEncodeError(
-                    f"cannot send the arguments of {method!r} again: an earlier attempt has "
-                    "spent their stream; put a fresh one in request.args"
-                )
-        return payload
+        streams = () if request.mode == Mode.ONE_WAY else self.stream_types
+        encoded = self.destination.encode(method, values, streams)
+        if encoded.streams:
+            check_unspent(method, encoded.streams)
+        return request.with_arguments(encoded)
+
+    def _perform(self, request: AnyRequest) -> Awaitable[Any]:
+        perform = self._intercept if self.middleware else self._send
+        return self._one_way(perform, request) if request.mode == Mode.ONE_WAY else perform(request)
 
     @protected
-    async def _send(self, call: ClientCall) -> Any:
-        runtime, channel = self.runtime, self.channel
-        timeout = None if call.expiry == math.inf else call.expiry - runtime.now()
+    async def _one_way(
+        self, perform: Callable[[AnyRequest], Awaitable[Any]], request: AnyRequest
+    ) -> Any:
+        if self.runtime.notice_cancellation is not None:
+            await self.runtime.notice_cancellation()
+        with self.destination.one_way_caller():
+            return await perform(request)
+
+    @protected
+    async def _send(self, request: AnyRequest) -> Any:
+        runtime, destination = self.runtime, self.destination
         scope_left = runtime.time_left()
-        if scope_left != math.inf and call.mode != Mode.ONE_WAY:
-            call.deadline = min(call.deadline, runtime.now() + scope_left)
+        if scope_left != math.inf and request.mode != Mode.ONE_WAY:
+            request = request._replace(deadline=min(request.deadline, runtime.now() + scope_left))
         try:
-            if scope_left > 0 and (timeout is None or timeout > 0):
-                if call.payload is None:
-                    self._encode(call)
-                if runtime.notice_cancellation and (
-                    call.mode == Mode.ONE_WAY or channel.make_error
-                ):
-                    await runtime.notice_cancellation()  # it will not wait, where Ctrl-C would come
-                waiter = call.waiter = runtime.waiter()
-                channel.submit(call)
-                await waiter.wait(timeout)
-                if call.state == "done":
-                    if self._has_tensor_device:
-                        await call.move_result_to_device(runtime)
-                    return call.result()
-                channel.cancel(call)
-            raise timed_out(call.method, call.timeout or 0, call.is_queued)
+            if scope_left <= 0 or (request.expiry != math.inf and request.expiry <= runtime.now()):
+                raise timed_out(request.method, request.timeout or 0)
+            encoded = self._encode(request)
+            if (refusal := destination.refusal(request)) is not None:
+                await runtime.checkpoint()  # a loop that retries must let the dialer run
+                raise refusal(may_have_run=False)
+            return await destination.call(encoded)
         except RPCTimeout:
             await runtime.yield_to_deadline()
             raise
-        finally:
-            if call.state != "done":
-                channel.cancel(call)
 
-    async def _call_from_other_loop(self, call: ClientCall, runtime: Runtime) -> Any:
-        self.set_deadline(call, runtime)
+    async def _call_from_other_loop(self, request: AnyRequest, runtime: Runtime) -> Any:
+        request = self.with_deadline(request, runtime)
         if (scope_left := runtime.time_left()) <= 0:
             await runtime.yield_to_deadline()
-        if call.mode != Mode.ONE_WAY:
-            call.deadline = min(call.deadline, self.runtime.now() + scope_left)
-        call.sources_runtime = runtime
-        delegate = self.delegate(call)
+        deadline = request.deadline
+        if request.mode != Mode.ONE_WAY:
+            deadline = min(deadline, self.runtime.now() + scope_left)
+        delegate = self.delegate(request._replace(deadline=deadline, streams_runtime=runtime))
         try:
             self.runtime.post(delegate.start)
             await delegate.wait(runtime)
@@ -191,86 +199,90 @@ class Caller:
                 self.runtime.post(delegate.cancel)
 
     def _begin_stream(
-        self, call: ClientCall, inlet: Inlet, runtime: Runtime | None, is_scoped: bool
+        self, request: AnyRequest, inlet: Inlet, runtime: Runtime | None, is_scoped: bool
     ) -> None:
-        self.set_deadline(call, runtime)
-        if is_scoped and runtime is not None:
-            call.deadline = min(call.deadline, self.runtime.now() + runtime.time_left())
+        request = self.with_deadline(request, runtime)
+        if is_scoped and runtime is not None and (left := runtime.time_left()) != math.inf:
+            request = request._replace(deadline=min(request.deadline, self.runtime.now() + left))
         if runtime is not self.runtime:
-            call.sources_runtime = runtime
+            request = request._replace(streams_runtime=runtime)
+        destination, method = self.destination, request.method
         if isinstance(inlet, MergedInlet):
-            body = partial(self._run_middleware, call, inlet)
-            delegate = Delegate(self.channel, call.method, body, lambda done: inlet.end(done.error))
+            body = partial(self._run_middleware, request, inlet)
+            delegate = Delegate(destination, method, body, lambda done: inlet.end(done.error))
             inlet.on_abandon = delegate.cancel
         else:
-            if call.payload is None:
-                self._encode(call)
-            call.inlet = inlet
-            inlet.on_abandon = partial(self.channel.cancel, call)
+            start = partial(self._start_stream, self._encode(request), inlet)
             if runtime is self.runtime:
-                self.channel.submit(call)
-                return
+                return start()
             # Through a task, like this thread's other calls, so that it overtakes none of them.
-            body = partial(self._submit_stream, call)
-            delegate = Delegate(self.channel, call.method, body, partial(_end_if_failed, inlet))
+            body = partial(_call_in_task, start)
+            delegate = Delegate(destination, method, body, partial(_end_if_failed, inlet))
         if not inlet.has_ended:  # another thread may have closed it meanwhile
             self.runtime.run(delegate.start)
 
-    async def _submit_stream(self, call: ClientCall) -> None:
-        if call.state == "unsent":
-            self.channel.submit(call)
+    def _start_stream(self, request: CallRequest[Encoded], inlet: Inlet) -> None:
+        if (refusal := self.destination.refusal(request)) is not None:
+            inlet.end(refusal(may_have_run=False))
+        elif not inlet.has_ended:
+            self.destination.start_stream(request, inlet)
 
-    async def _intercept(self, call: ClientCall) -> Any:
-        if call.expiry == math.inf:
-            return await self._run_middleware(call)
+    async def _intercept(self, request: AnyRequest) -> Any:
+        if (left := request.time_left(self.runtime)) is None:
+            return await self._run_middleware(request)
         # A little later than the call's own timeout, which middleware should get to see.
-        with anyio.move_on_after(call.expiry - self.runtime.now() + _MIDDLEWARE_LEEWAY):
-            return await self._run_middleware(call)
-        raise timed_out(call.method, call.timeout or 0)
+        with anyio.move_on_after(left + _MIDDLEWARE_LEEWAY):
+            return await self._run_middleware(request)
+        raise timed_out(request.method, request.timeout or 0)
+
+    async def _run_middleware(self, request: AnyRequest, merged: MergedInlet | None = None) -> Any:
+        values = request.arguments
+        if isinstance(values, _OnItsWay):
+            for parcel in values.encoded.parcels:
+                await wait_for_device(self.runtime, parcel)
+            values = self.destination.copy_values(*values)
+        assert isinstance(values, Values)
+        arguments = list(values.args), dict(values.kwargs), dict(values.metadata or {})
+        is_stream = request.mode == Mode.STREAM
+        shown = Request("client", request.method, *arguments, is_stream, self.destination.address)
+
+        def proceed() -> Awaitable[Any]:
+            latest = request.with_arguments(Values(shown.args, shown.kwargs, shown.metadata))
+            return self._stream_into(merged, latest, shown) if merged else self._send(latest)
+
+        return await run_chain(self.middleware, shown, proceed)
 
     @protected
-    async def _attempt_stream(
-        self, merged: MergedInlet, call: ClientCall, request: Request
-    ) -> None:
-        """The reader takes this attempt's items itself. We only wait until it has had them all."""
-        inlet = call.inlet = Inlet(self.runtime, call.method, merged.changed)
-        if (transform := request._item_transform()) is not None:
+    async def _stream_into(self, merged: MergedInlet, request: AnyRequest, shown: Request) -> None:
+        """One `proceed` of a stream. The reader takes its items, and we wait until it has."""
+        runtime = self.runtime
+        inlet = Inlet(runtime, request.method, merged.changed)
+        if (transform := shown._item_transform()) is not None:
             context = portable_context()
             inlet.transform = lambda item: context.copy().run(transform, item)
-        inlet.on_abandon = partial(self.channel.cancel, call)
-        call.on_sent = partial(merged.follow, inlet)
-        call.deadline = min(call.deadline, self.runtime.now() + self.runtime.time_left())
-        self._encode(call)
+        deadline = min(request.deadline, runtime.now() + runtime.time_left())
+        on_sent = partial(merged.follow, inlet)
+        encoded = self._encode(request._replace(deadline=deadline, on_sent=on_sent))
         merged.sources += (inlet,)
         try:
-            self.channel.submit(call)
-            await merged.changed.wait_for(inlet.is_used_up, self.runtime)
+            self._start_stream(encoded, inlet)
+            del encoded  # a stream may last long, and its copy of the arguments may be large
+            await merged.changed.wait_for(inlet.is_used_up, runtime)
             # If the reader has left, middleware is to see a cancellation. And it may retry a call
             # that was refused at once, which must not keep the dialer from running.
             if merged.has_ended or inlet.error is not None:
-                await self.runtime.checkpoint()
+                await runtime.checkpoint()
             if isinstance(inlet.error, RPCTimeout):
-                await self.runtime.yield_to_deadline()
+                await runtime.yield_to_deadline()
             if inlet.error is not None:
                 raise inlet.error
         finally:
             merged.sources = tuple(source for source in merged.sources if source is not inlet)
             inlet.close()
 
-    async def _run_middleware(self, call: ClientCall, merged: MergedInlet | None = None) -> Any:
-        if type(payload := call.payload) is Parcel:  # `snapshot` could not wait for a GPU
-            await wait_for_device(self.runtime, payload)
-            call.args, call.kwargs, call.metadata = self.channel.copy_arguments(call, payload)
-        arguments = list(call.args), dict(call.kwargs), dict(call.metadata or {})
-        is_stream = call.mode == Mode.STREAM
-        request = Request("client", call.method, *arguments, is_stream, self.channel.address)
-        call.spent_sources = []
 
-        def proceed() -> Awaitable[Any]:
-            attempt = call.with_arguments(request.args, request.kwargs, request.metadata)
-            return self._attempt_stream(merged, attempt, request) if merged else self._send(attempt)
-
-        return await run_chain(self.middleware, request, proceed)
+async def _call_in_task(function: Callable[[], None]) -> None:
+    function()
 
 
 def _end_if_failed(inlet: Inlet, delegate: Delegate) -> None:

@@ -9,11 +9,12 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
-from .._codec import Parcel
+from .._codec import Parcel, SharedBuffer
 from .._connection.devices import wait_for_device
-from .._connection.failures import overloaded, to_error
+from .._connection.failures import overloaded, timed_out, to_error
+from .._connection.stream import Inlet
 from .._errors import (
     ProtocolError,
     RPCAuthError,
@@ -22,13 +23,15 @@ from .._errors import (
     RPCEncodeError,
     RPCError,
 )
+from .._limits import COPIED_AT_ONCE
 from .._options import ClientSettings
 from .._protocol import Code, Failure, Mode
 from .._runtime import Nursery, Runtime, Task
 from .._transport import Address, make_dialer
-from .call import Backlog, ClientCall
-from .destination import Destination, State
-from .end import ClientEnd, MakeError
+from .attempt import Attempt, Backlog
+from .destination import Destination, MakeError, State
+from .end import ClientEnd
+from .request import CallRequest, Encoded
 
 logger = logging.getLogger("trpc")
 
@@ -49,6 +52,8 @@ AskIfDead = Callable[[], Awaitable[str | None]]
 _FIRST_REDIAL = 0.005
 _SLOWEST_REDIAL = 0.25
 _WAIT_BEFORE_LOGGING = 2.0
+#: How long a block that is left by an error or a cancellation waits for its channel to close.
+HURRIED_GOODBYE = 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,11 +81,14 @@ class Channel(Destination):
     ) -> None:
         super().__init__(nursery, str(address), settings, f"the client of {address}")
         self.backlog = Backlog()
+        #: Its present connection: from the handshake until it has closed.
+        self.end: ClientEnd | None = None
         #: Whether the server's process has ended, so that it will never be back.
         self.is_gone = False
-        #: Called when the server may have ended a call that was cancelled.
+        #: Called when a call that had no room on the connection may have some now.
         self.on_room: Callable[[], None] = lambda: None
-        self._first_encoder = self.encoder
+        self._has_tensor_device = settings.tensor_device is not None
+        self._is_delivery_confirmed = False
         self._dialer = make_dialer(address, settings.transport)
         self._ask_if_dead = ask_if_dead
         self._dial_error: OSError | None = None
@@ -106,33 +114,92 @@ class Channel(Destination):
             self._connections_made,
         )
 
-    def submit(self, call: ClientCall) -> None:
-        if not self._accept(call):
-            return
-        end = self.end
-        if type(call.payload) is Parcel and call.payload.needs_device:
-            call.needs_device = True
-            self.nursery.start(partial(self._copy_from_gpu, call, call.payload), "copy from a GPU")
-        elif end is not None and not self.backlog.count and end.can_send(call.size):
-            end.send(call)
-            return
-        self.backlog.add(call)
+    async def call(self, request: CallRequest[Encoded]) -> Any:
+        runtime, attempt = self.runtime, Attempt(request)
+        waiter = runtime.waiter()
+        attempt.notify = waiter.wake
+        try:
+            if request.arguments.parcels:
+                self._secure(attempt)
+            self.submit(attempt)
+            await waiter.wait(request.time_left(runtime))
+            if attempt.state != "done":
+                raise timed_out(request.method, request.timeout or 0, attempt.is_queued)
+        finally:
+            if attempt.state != "done":
+                self.cancel(attempt)
+        if self._has_tensor_device:
+            await attempt.move_result_to_device(runtime)
+        return attempt.result()
+
+    def start_stream(self, request: CallRequest[Encoded], inlet: Inlet) -> None:
+        attempt = Attempt(request, inlet)
+        inlet.on_abandon = partial(self.cancel, attempt)
+        if request.arguments.parcels:
+            self._secure(attempt)
+        self.submit(attempt)
+
+    def share(self, size: int) -> SharedBuffer | None:
+        return None if (end := self.end) is None else end.link.share(size)
+
+    def submit(self, attempt: Attempt) -> None:
+        """Send it, now or later. It ends exactly once."""
+        end, payload = self.end, attempt.payload
+        if (refusal := self.refusal(attempt.request)) is not None:
+            return attempt.end(refusal(may_have_run=False))
+        if type(payload) is Parcel and payload.needs_device:
+            attempt.needs_device = True
+            self.nursery.start(partial(self._copy_from_gpu, attempt, payload), "copy from a GPU")
+        elif end is not None and not self.backlog.count and end.can_send(attempt.size):
+            return end.send(attempt)
+        self.backlog.add(attempt)
         if end is None:
-            self._wait_for_first_connection(call)
+            self._wait_for_first_connection(attempt)
         else:
             end.admit_waiting()
         is_ready = end is not None and not end.is_closed
         if is_ready or self.backlog.is_overfull(self.settings.limits):
-            self._refuse_unless_it_may_wait(call)
+            self._refuse_unless_it_may_wait(attempt)
 
-    def cancel(self, call: ClientCall, error: BaseException | None = None) -> None:
-        if isinstance(call.connection, ClientEnd):
-            call.connection.cancel(call, error)
-            return
-        self.backlog.discard(call)
-        call.end(error)
+    def cancel(self, attempt: Attempt, error: BaseException | None = None) -> None:
+        if isinstance(attempt.connection, ClientEnd):
+            return attempt.connection.cancel(attempt, error)
+        self.backlog.discard(attempt)
+        attempt.end(error)
+        self.calls_changed.notify()
         if self.end is not None:
             self.end.admit_waiting()
+            self.on_room()
+
+    async def wait_received(self) -> None:
+        """Return once the server has read the calls that have been made so far, or is gone."""
+        waiting = list(self.backlog)
+
+        def have_all_left() -> bool:
+            while waiting and waiting[-1].state != "unsent":
+                waiting.pop()
+            return not waiting
+
+        await self.calls_changed.wait_for(have_all_left, self.runtime)
+        await self.calls_changed.wait_for(self.ping(), self.runtime)
+
+    def why_not_ready(self) -> str | None:
+        if self.make_error is not None:
+            return str(self.make_error(may_have_run=False))
+        if self.state == "connecting":
+            return f"no server has answered at {self.address}{self._dial_detail()}"
+        return None
+
+    def ping(self) -> Callable[[], bool]:
+        """Returns a test of whether the answer has come, or cannot any more.
+
+        A ping passes no middleware and needs no room. Its answer notifies both conditions.
+        """
+        if (end := self.end) is None:
+            return lambda: True
+        number = end.session.ping()
+        end.flush()
+        return lambda: end.session.pongs >= number or self.end is not end
 
     def give_up(self, death: str) -> None:
         """The server's process has ended, as `death` says."""
@@ -145,11 +212,16 @@ class Channel(Destination):
 
     async def wait_ready(self, runtime: Runtime) -> None:
         is_first = not self._connections_made
-        ends = ("ready", "closed", "lost") if is_first else ("ready", "closed")
+        ends = ("ready", "lost") if is_first else ("ready",)
         timeout = self.settings.connect_timeout if is_first else None
-        has_ended = partial(self.changed.wait_for, lambda: self.state in ends or self.is_gone)
-        if not await has_ended(runtime, timeout):
+
+        def has_ended() -> bool:
+            return self.state in ends or self.is_gone or not self.is_open
+
+        if not await self.changed.wait_for(has_ended, runtime, timeout):
             raise self._no_server_came()
+        if (error := self.error_if_closed(may_have_run=False)) is not None:
+            raise error
         if (make_error := self.make_error) is not None:
             raise make_error(may_have_run=False)
 
@@ -161,12 +233,12 @@ class Channel(Destination):
             end.close()
         if end.is_closed or not self._take("connect"):
             return
-        self.end, self.encoder, self.make_error = end, end.encoder, None
+        self.end, self.make_error = end, None
         self._connections_made += 1
         self.changed.notify()
         end.admit_waiting()
-        for call in self.backlog:
-            self._refuse_unless_it_may_wait(call)
+        for attempt in self.backlog:
+            self._refuse_unless_it_may_wait(attempt)
 
     def on_drain(self, failure: Failure) -> None:
         self._refuse_calls("lose", partial(to_error, failure))
@@ -177,11 +249,13 @@ class Channel(Destination):
         # After a loss, the wait would only hold up the next dial.
         return 0 if is_blocked or self.state == "lost" else self.settings.close_timeout
 
+    def _dial_detail(self) -> str:
+        return f" ({self._dial_error})" if self._dial_error else ""
+
     def _no_server_came(self) -> RPCError:
-        detail = f" ({self._dial_error})" if self._dial_error else ""
         message = (
-            f"no server answered at {self.address} within "
-            f"connect_timeout={self.settings.connect_timeout:g} s{detail}; is it running?"
+            f"no server answered at {self.address} within connect_timeout="
+            f"{self.settings.connect_timeout:g} s{self._dial_detail()}; is it running?"
         )
         cause = self._dial_error or TimeoutError("nobody answered")
         return RPCConnectionLost(message, cause, may_have_run=False)
@@ -197,14 +271,59 @@ class Channel(Destination):
     def _lose(self, message: str, cause: BaseException | None) -> None:
         self._refuse_calls("lose", partial(RPCConnectionLost, message, cause))
 
-    def _close_with(self, make_error: MakeError) -> None:
-        """The dialer then delivers the one-way calls, and ends."""
+    def _secure(self, attempt: Attempt) -> None:
+        """From here on, a write to the caller's arrays must not change what is sent."""
+        [parcel] = attempt.request.arguments.parcels
+        if attempt.size <= COPIED_AT_ONCE:
+            # Shared memory is scarce, so a call that has to wait does not get any yet.
+            is_next = self.end and not self.backlog.count and self.end.can_send(attempt.size)
+            parcel.snapshot(self.share if is_next else None)
+        else:
+            parcel.lock()
+            attempt.locked = parcel
+
+    def _fail_awaited_calls(self, make_error: MakeError) -> None:
+        for attempt in self.backlog:
+            if attempt.request.mode != Mode.ONE_WAY:
+                self.backlog.discard(attempt)
+                attempt.end(make_error(may_have_run=False))
+        if self.end is not None:
+            self.end.fail_attempts(make_error, but_one_way=True)
+            self.end.admit_waiting()
+
+    def _count_one_way_calls(self) -> int:
+        if (end := self.end) is None:
+            return 0
+        if self._is_delivery_confirmed:
+            return len(end.waiting_for_place)
+        return len(end.one_way_calls)
+
+    async def _deliver_one_way_calls(self) -> None:
+        """A server runs the calls that it has taken up whether we stay or not."""
+        are_all_sent = await self._wait_while_progressing(lambda: not self._one_way_callers)
+        if not are_all_sent:
+            # The server is full, and has said which of the calls wait, unless it is not reading.
+            end = self.end
+            self._is_delivery_confirmed = end is not None and end.heard_at >= self.progressed_at
+        elif self._count_one_way_calls():
+            self._is_delivery_confirmed = await self._wait_while_progressing(self.ping())
+            if self._is_delivery_confirmed:
+                await super()._deliver_one_way_calls()
+
+    def _last_progress(self) -> float:
+        """A large payload on a slow link is progress too, though no call has been taken up."""
+        if (end := self.end) is None or end.session.outbox.is_idle():
+            return self.progressed_at
+        return max(self.progressed_at, end.heard_at)
+
+    def _abort(self, make_error: MakeError) -> None:
+        """The dialer then hangs up, and ends."""
         if not self._refuse_calls("close", make_error):
             return
         if self.end is None:
             self._dialer_task.cancel()
         else:
-            self.end.fail_calls(make_error)
+            self.end.fail_attempts(make_error)
             self.end.changed.notify()
 
     def _refuse_calls(self, step: Step, make_error: MakeError) -> bool:
@@ -212,10 +331,11 @@ class Channel(Destination):
         if not self._take(step):
             return False
         self.make_error = make_error
-        for call in self.backlog:
-            self.backlog.discard(call)
-            call.end(make_error(may_have_run=False))
+        for attempt in self.backlog:
+            self.backlog.discard(attempt)
+            attempt.end(make_error(may_have_run=False))
         self.changed.notify()
+        self.calls_changed.notify()
         return True
 
     async def _keep_connected(self, task: Task) -> None:
@@ -238,7 +358,7 @@ class Channel(Destination):
         except Exception as error:
             self.runtime.on_crash(error)  # before the callers are told that we have closed
         finally:
-            self.close()
+            self.abort()
             self._dialer.close()
             self._is_over = self.has_dialled = True
             self.changed.notify()
@@ -276,9 +396,13 @@ class Channel(Destination):
         async with end.running():
             await end.changed.wait_for(lambda: end.is_closed or self._is_closed(), self.runtime)
             if self._is_closed():
-                await self._deliver_one_way_calls(end)
+                await self._say_goodbye(end)
             elif end.goodbye is not None:
-                self.on_drain(end.goodbye)
+                # A server that shuts down has answered all that it ran, before its goodbye.
+                is_orderly = end.goodbye.code == Code.CANCELLED
+                self.on_drain(
+                    end.goodbye._replace(code=Code.REFUSED) if is_orderly else end.goodbye
+                )
             elif end.session.is_ready or isinstance(end.close_reason, ProtocolError):
                 # Calls wait in the backlog for the moment that it takes to find out why.
                 death = await self._ask_if_dead()
@@ -287,48 +411,45 @@ class Channel(Destination):
                     death or message, ChildProcessError(death) if death else end.close_reason
                 )
             if self.make_error is not None:
-                end.fail_calls(self.make_error)
-            self.end, self.encoder = None, self._first_encoder
+                end.fail_attempts(self.make_error)
+            end.forget_calls(None if self._is_closed() else self.make_error)
+            self.end = None
+            self.calls_changed.notify()
             self._dropped_replies += end.session.dropped_replies
             self.changed.notify()
         has_stopped = end.goodbye is not None and end.goodbye.code != Code.PROTOCOL
         return bool(death) or (has_stopped and self._ask_if_dead is not _cannot_tell)
 
-    async def _deliver_one_way_calls(self, end: ClientEnd) -> None:
-        if end.is_closed or Mode.ONE_WAY not in end.session.calls.values():
-            return
-        end.say_goodbye(Failure(Code.CANCELLED, "the client was closed"))
-        timeout = self.settings.close_timeout
-        if not await end.changed.wait_for(lambda: end.is_closed, self.runtime, timeout):
-            logger.warning(
-                "%s did not confirm %d one-way calls within %g s; they may be lost",
-                self.address,
-                list(end.session.calls.values()).count(Mode.ONE_WAY),
-                timeout,
-            )
+    async def _say_goodbye(self, end: ClientEnd) -> None:
+        """One-way calls that are on their way would be lost with a socket that closed at once."""
+        if end.one_way_calls and not end.is_closed and not self._is_delivery_confirmed:
+            end.say_goodbye(Failure(Code.CANCELLED, "the client was closed"))
+            timeout = self.settings.close_timeout
+            await end.changed.wait_for(lambda: end.is_closed, self.runtime, timeout)
 
-    async def _copy_from_gpu(self, call: ClientCall, payload: Parcel, task: Task) -> None:
+    async def _copy_from_gpu(self, attempt: Attempt, payload: Parcel, task: Task) -> None:
         try:
             await wait_for_device(self.runtime, payload)
         except RPCEncodeError as error:
-            self.cancel(call, error)
-        call.needs_device = False
+            self.cancel(attempt, error)
+        attempt.needs_device = False
         if self.end is not None:
-            self.end.admit_waiting()
-            self._refuse_unless_it_may_wait(call)
+            self.end.on_room()
+            self._refuse_unless_it_may_wait(attempt)
 
-    def _refuse_unless_it_may_wait(self, call: ClientCall) -> None:
-        if not call.block and call.state == "unsent" and not call.needs_device:
+    def _refuse_unless_it_may_wait(self, attempt: Attempt) -> None:
+        may_wait = attempt.request.block or attempt.is_supervised or attempt.needs_device
+        if not may_wait and attempt.state == "unsent":
             limits = self.end.session.limits if self.end else self.settings.limits
             message = (
-                f"{call.method!r} was not sent: the connection to {self.address} is at "
+                f"{attempt.request.method!r} was not sent: the connection to {self.address} is at "
                 f"max_in_flight={limits.max_in_flight} or "
                 f"max_buffered_bytes={limits.max_buffered_bytes}"
             )
-            self.cancel(call, overloaded(message))
+            self.cancel(attempt, overloaded(message))
 
-    def _wait_for_first_connection(self, call: ClientCall) -> None:
-        call.waiting_since = self.runtime.now()
+    def _wait_for_first_connection(self, attempt: Attempt) -> None:
+        attempt.waiting_since = self.runtime.now()
         if not self._is_timing_calls:
             self._is_timing_calls = self._should_dial_now = True
             self.changed.notify()
@@ -337,15 +458,16 @@ class Channel(Destination):
     async def _time_waiting_calls(self, task: Task) -> None:
         """One timer serves all the waiting calls: it is set for the one that has waited longest."""
         limit = self.settings.connect_timeout
-        while self.state == "connecting" and (call := self.backlog.oldest()):
+        while self.state == "connecting" and (oldest := self.backlog.oldest()):
             # Instants, since a duration can round to a wait that is too short to move the clock.
-            now, expiry = self.runtime.now(), call.waiting_since + limit
-            warning = expiry if self._has_logged_wait else call.waiting_since + _WAIT_BEFORE_LOGGING
+            now, since = self.runtime.now(), oldest.waiting_since
+            expiry = since + limit
+            warning = expiry if self._has_logged_wait else since + _WAIT_BEFORE_LOGGING
             if (left := min(warning, expiry) - now) > 0:
                 await self.changed.wait_for(lambda: self.state != "connecting", self.runtime, left)
             elif now < expiry:
                 self._has_logged_wait = True
                 logger.warning("still waiting for a server at %s", self.address)
             else:
-                self.cancel(call, self._no_server_came())
+                self.cancel(oldest, self._no_server_came())
         self._is_timing_calls = False

@@ -20,13 +20,13 @@ class Delegate(Job[Any]):
 
     def __init__(
         self,
-        channel: Destination,
+        destination: Destination,
         method: str,
         body: Callable[[], Awaitable[Any]],
         on_done: Callable[["Delegate"], None] | None = None,
     ) -> None:
         super().__init__()
-        self._channel = channel
+        self._destination = destination
         self._method = method
         self._body = body
         self._on_done = on_done
@@ -34,11 +34,11 @@ class Delegate(Job[Any]):
         self._task: Task | None = None
 
     def start(self) -> None:
-        if (error := self._error_if_closed(may_have_run=False)) is not None:
+        if (error := self._destination.error_if_closed(may_have_run=False)) is not None:
             self._end(error)
         elif not self.is_done:
             name = f"call of {self._method!r}"
-            self._task = self._channel.nursery.start(self._run, name, self._context)
+            self._task = self._destination.nursery.start(self._run, name, self._context)
 
     def cancel(self) -> None:
         if self._task is not None:
@@ -51,19 +51,15 @@ class Delegate(Job[Any]):
                 self.value = await self._body()
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
-                self._channel.runtime.on_crash(error)  # which closes the channel with that cause
+                self._destination.runtime.on_crash(error)  # which closes the client with that cause
             elif self.is_done and not (isinstance(error, RPCError) or is_cancellation(error)):
                 logger.warning("the cancelled call of %r failed", self._method, exc_info=error)
             if not isinstance(error, Exception):  # the caller would take it to be meant for itself
                 problem = RuntimeError(f"the middleware of {self._method!r} raised {error!r}")
-                error = self._error_if_closed(may_have_run=True) or problem
+                error = self._destination.error_if_closed(may_have_run=True) or problem
             self._end(error)
         else:
             self._end(None)
-
-    def _error_if_closed(self, *, may_have_run: bool) -> Exception | None:
-        make_error = self._channel.make_error if self._channel.state == "closed" else None
-        return make_error(may_have_run=may_have_run) if make_error else None
 
     def _end(self, error: BaseException | None) -> None:
         if not self.is_done:

@@ -9,7 +9,7 @@ from .._options import ClientSettings, ConnectOptions
 from .._runtime import Block, Nursery, runtime_for_task
 from .._transport import Address
 from .caller import Caller
-from .channel import Channel, ConnectionStatistics
+from .channel import HURRIED_GOODBYE, Channel, ConnectionStatistics
 from .destination import State
 from .verbs import CallBuilder
 
@@ -39,8 +39,9 @@ class Proxy:
         return partial(self._call_type, self._caller, name)
 
     def __repr__(self) -> str:
-        channel = self._caller.channel
-        return f"<trpc.{type(self).__name__} of {channel.address}, {channel.state}>"
+        destination = self._caller.destination
+        state = destination.state if destination.is_open else "closed"
+        return f"<trpc.{type(self).__name__} of {destination.address}, {state}>"
 
 
 class Client(Proxy):
@@ -54,7 +55,7 @@ class ClientConnection:
     """A client's own state. Get it from `trpc.connection(client)`."""
 
     def __init__(self, client: Proxy) -> None:
-        if not isinstance(channel := client._caller.channel, Channel):
+        if not isinstance(channel := client._caller.destination, Channel):
             raise TypeError(f"{channel.address} has many connections; see trpc.members(client)")
         self._client = client
         self._channel = channel
@@ -66,7 +67,7 @@ class ClientConnection:
     @property
     def state(self) -> State:
         """Calls wait while "connecting", and fail at once while "lost" or "closed"."""
-        return self._channel.state
+        return self._channel.state if self._channel.is_open else "closed"
 
     def statistics(self) -> ConnectionStatistics:
         return self._channel.statistics()
@@ -124,6 +125,7 @@ def client_block(address: Address, settings: ClientSettings) -> Block[Client]:
     async def run_client(nursery: Nursery, block: Block[Client]) -> None:
         channel = Channel(nursery, address, settings)
         block.started(Client(Caller(channel)), channel.close, channel.on_crash)
-        await channel.wait_closed()
+        block.exit_error = await channel.finish(block, None)
+        await block.wait_unless_hurried(channel.wait_closed, None, HURRIED_GOODBYE)
 
     return Block(f"client of {address}", run_client)

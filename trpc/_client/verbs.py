@@ -10,8 +10,8 @@ from .._connection.stream import Stream, warn_never_sent
 from .._protocol import Mode
 from .._runtime import protected
 from .._served import served
-from .call import ClientCall
 from .caller import Caller
+from .request import CallRequest, Values
 
 T_co = TypeVar("T_co", covariant=True)
 Metadata = dict[str, Any] | None
@@ -34,8 +34,8 @@ class CallBuilder(Coroutine[Any, Any, Any]):
         parent = served.get()
         self._parent = parent if parent is not None and parent.is_current() else None
         # A verb drops this. `__del__` would run for every call, and discard a Ctrl-C that met it.
-        cure = "await it, or give it a verb"
-        self._guard: object = weakref.ref(self, partial(warn_never_sent, method, cure))
+        advice = "await it, or give it a verb"
+        self._guard: object = weakref.ref(self, partial(warn_never_sent, method, advice))
 
     def __repr__(self) -> str:
         return f"<trpc call of {self._method!r}>"
@@ -77,12 +77,11 @@ class CallBuilder(Coroutine[Any, Any, Any]):
 
         `timeout` bounds the wait for each item, and `window` how many items it may run ahead.
         """
-        call = self._make(Mode.STREAM, timeout, block, metadata)
-        call.window = window
-        return self._caller.stream(call, is_bare=False)
+        request = self._make(Mode.STREAM, timeout, block, metadata, window)
+        return self._caller.stream(request, is_implicit=False)
 
     def __aiter__(self) -> Stream[Any]:
-        return self._caller.stream(self._make(Mode.STREAM), is_bare=True)
+        return self._caller.stream(self._make(Mode.STREAM), is_implicit=True)
 
     @protected
     async def __aenter__(self) -> Stream[Any]:
@@ -102,13 +101,16 @@ class CallBuilder(Coroutine[Any, Any, Any]):
         return awaited
 
     def _make(
-        self, mode: int, timeout: float | None = None, block: bool = True, metadata: Metadata = None
-    ) -> ClientCall:
+        self,
+        mode: int,
+        timeout: float | None = None,
+        block: bool = True,
+        metadata: Metadata = None,
+        window: int | None = None,
+    ) -> CallRequest[Values]:
         self._guard = None
-        call = ClientCall(self._method, self._args, self._kwargs, mode)
-        call.timeout, call.block, call.metadata = timeout, block, metadata
-        call.parent = self._parent
-        return call
+        values = Values(self._args, self._kwargs, metadata)
+        return CallRequest(values, self._method, mode, timeout, block, self._parent, window)
 
 
 class Call(Coroutine[Any, Any, T_co], Generic[T_co]):

@@ -2,8 +2,10 @@
 
 import functools
 import sys
+import threading
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -23,11 +25,72 @@ _BYTE = np.dtype(np.uint8)
 _SCALAR_TYPES = {cls.__name__: cls for cls in np.sctypeDict.values()}
 
 
+class _ReadOnlyArrays:
+    """Users' arrays whose writeable flag we have cleared. Several calls may be sending one."""
+
+    def __init__(self) -> None:
+        self._mutex = threading.RLock()
+        self._counts: dict[int, int] = {}
+        self._arrays: dict[int, Any] = {}
+
+    def add(self, array: Any) -> bool:
+        """Returns False if the flag could not be set again, as for the array of a tensor."""
+        with self._mutex:
+            if id(array) not in self._arrays:
+                try:
+                    array.flags.writeable = True
+                except ValueError:
+                    return False
+                array.flags.writeable = False
+                self._arrays[id(array)] = array
+            self._counts[id(array)] = self._counts.get(id(array), 0) + 1
+            return True
+
+    def remove(self, array: Any) -> None:
+        with self._mutex:
+            self._counts[id(array)] -= 1
+            if self._counts[id(array)]:
+                return
+            del self._counts[id(array)]
+            # numpy lets no view become writeable before its base, so a view may have to wait.
+            idle = [self._arrays[key] for key in self._arrays.keys() - self._counts.keys()]
+            for each in sorted(idle, key=lambda each: isinstance(each.base, np.ndarray)):
+                if id(each.base) not in self._arrays:
+                    del self._arrays[id(each)]
+                    with suppress(ValueError):  # its owner has made the base read-only meanwhile
+                        each.flags.writeable = True
+
+    def __contains__(self, array: Any) -> bool:
+        return id(array) in self._arrays
+
+
+_read_only = _ReadOnlyArrays()
+
+
 class BorrowedArray:
     wait: Callable[[], None] | None = None
+    _locked: Any = None
 
     def __init__(self, array: Any) -> None:
-        self._bytes: np.ndarray[Any, Any] = array.ravel().view(_BYTE)
+        self._bytes: np.ndarray[Any, Any] = np.asarray(array).ravel().view(_BYTE)
+        # Weak, since `is_private` counts references. An array that is not contiguous was copied.
+        self._original = weakref.ref(array) if array.flags.c_contiguous else lambda: None
+
+    def lock(self) -> bool:
+        array = self._original()
+        if array is None or not (array.flags.writeable or array in _read_only):
+            return True
+        if _read_only.add(array):
+            self._locked = array
+        return self._locked is not None
+
+    def unlock(self) -> None:
+        array, self._locked = self._locked, None
+        if array is not None:
+            _read_only.remove(array)
+
+    def has_changed(self) -> bool:
+        return False
 
     def __len__(self) -> int:
         return len(self._bytes)
@@ -55,6 +118,32 @@ def is_array(value: Any) -> bool:
     return type(value) is np.ndarray or type(value) is np.memmap or isinstance(value, np.generic)
 
 
+def has_memory(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.nbytes > 0
+
+
+def layout_of(array: Any) -> object:
+    """Equal for two arrays of the same memory, dtype, shape and strides."""
+    base = array.base
+    if base is None:
+        return id(array)  # its address takes ten times as long to ask for
+    layout = _layout(array)
+    is_whole = isinstance(base, np.ndarray) and base.base is None and base.shape == array.shape
+    return id(base) if is_whole and layout == _layout(base) else layout
+
+
+def _layout(array: Any) -> object:
+    return array.ctypes.data, array.dtype, array.shape, array.strides
+
+
+def flags_of(array: Any) -> list[bool]:
+    return [False, False]
+
+
+def share(array: Any, requires_grad: bool, is_parameter: bool) -> Any:
+    return array.view()
+
+
 def take_apart(value: Any, check_size: Callable[[int], None]) -> tuple[Any, ...]:
     """The tag, the dtype's description, the size of an item, the shape and the data."""
     array = np.asarray(value)
@@ -70,7 +159,8 @@ def take_apart(value: Any, check_size: Callable[[int], None]) -> tuple[Any, ...]
         data: bytes | BorrowedArray = array.tobytes() if array.nbytes else b""
     else:
         check_size(array.nbytes)  # before a broadcast view is made dense
-        data = BorrowedArray(array) if array.nbytes else b""
+        # Not `array`: for a memmap, that is another object than the one that its owner writes to.
+        data = BorrowedArray(value if has_memory(value) else array) if array.nbytes else b""
     tag = tags.ARRAY if isinstance(value, np.ndarray) else tags.ARRAY_SCALAR
     return tag, description, dtype.itemsize, array.shape, data
 

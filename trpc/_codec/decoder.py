@@ -101,6 +101,9 @@ class _Reader(dict[int, TagDecoder]):
     _streams_taken = 0
     _rows = 0
     _implied_items = 0
+    # The arrays and tensors so far that are not empty, each with the module that knows it.
+    _arrays: list[tuple[Any, Any]] | None = None
+    _tied_bytes = 0
 
     def __missing__(self, tag: int) -> TagDecoder:
         method = _OF_THE_PAYLOAD.get(tag)
@@ -116,22 +119,44 @@ class _Reader(dict[int, TagDecoder]):
     def take_bytearray(self, size: Any, _immutable: bool) -> bytearray:
         return bytearray(self._take(size))
 
-    def take_array(self, fields: Any, _immutable: bool) -> Any:
+    def take_array(self, fields: Any, _immutable: bool, *, may_be_tied: bool = True) -> Any:
         description, item_size, shape, buffer = expect(list, fields)[:4]
         data = self._take_items(item_size, shape, buffer)
         if type(memory := self.data.obj) is bytearray and len(memory) == buffer:
             data = self.data  # a copy already, and of nothing else
-        return _import("arrays", "numpy").rebuild(description, item_size, shape, data)
+        library = _import("arrays", "numpy")
+        array = library.rebuild(description, item_size, shape, data)
+        return self._number(library, array) if may_be_tied and len(data) else array
 
     def take_array_scalar(self, fields: Any, _immutable: bool) -> Any:
-        return self.take_array(fields, _immutable)[()]
+        return self.take_array(fields, _immutable, may_be_tied=False)[()]
 
     def take_tensor(self, fields: Any, _immutable: bool) -> Any:
         dtype, item_size, shape, buffer, requires_grad, is_parameter = expect(list, fields)[:6]
-        data = self._take_items(item_size, shape, buffer)
-        return _import("tensors", "torch").rebuild(
+        data, library = self._take_items(item_size, shape, buffer), _import("tensors", "torch")
+        tensor = library.rebuild(
             dtype, item_size, shape, data, requires_grad, is_parameter, self.decoder.tensor_device
         )
+        return self._number(library, tensor) if len(data) else tensor
+
+    def take_tied(self, parts: Any, _immutable: bool) -> Any:
+        number, *flags = expect(list, parts)
+        if self._arrays is None or not 0 <= expect(int, number) < len(self._arrays):
+            raise ValueError("an array is tied to one that has not come")
+        library, array = self._arrays[number]
+        # A handler that stacks them gets what would have had to be sent.
+        self._tied_bytes += array.nbytes
+        if self._tied_bytes > self.decoder.max_message_size:
+            raise Unbuildable("the arrays that it repeats come to more than max_message_size")
+        if not flags:
+            return array
+        return self._number(library, library.share(array, *[expect(bool, f) for f in flags]))
+
+    def _number(self, library: Any, array: Any) -> Any:
+        if self._arrays is None:
+            self._arrays = []
+        self._arrays.append((library, array))
+        return array
 
     def take_stream(self, index: Any, _immutable: bool) -> Any:
         if index != self._streams_taken or index >= len(self.streams):
@@ -247,6 +272,7 @@ _OF_THE_PAYLOAD: dict[int, Callable[[_Reader, Any, bool], Any]] = {
     tags.ARRAY: _Reader.take_array,
     tags.ARRAY_SCALAR: _Reader.take_array_scalar,
     tags.TENSOR: _Reader.take_tensor,
+    tags.TIED: _Reader.take_tied,
     tags.STREAM: _Reader.take_stream,
     tags.SET: _Reader.build_set,
     tags.FROZENSET: _Reader.build_frozenset,
@@ -337,6 +363,7 @@ class Decoder:
         self.tensor_device = tensor_device
         self.is_for_gpu = is_gpu(tensor_device)
         self.admitted = admitted or Admitted()
+        self.max_message_size = limits.max_message_size
         self.longest_list = min(MAX_CBOR_SIZE, limits.max_message_size)
         # A level of a value takes at most four of CBOR, and a leaf has a few of its own.
         self._max_depth = 4 * limits.max_nesting + 32

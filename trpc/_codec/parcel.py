@@ -35,6 +35,13 @@ class Borrowed(Protocol):
     def is_private(self) -> bool:
         """Whether nothing else can reach these bytes any more."""
 
+    def lock(self) -> bool:
+        """Until `unlock`, make a write fail, or show in `has_changed`. False if neither can be."""
+
+    def unlock(self) -> None: ...
+
+    def has_changed(self) -> bool: ...
+
 
 # All but the borrowed ones never change.
 Piece = bytearray | memoryview | Borrowed
@@ -53,6 +60,15 @@ class BorrowedBytearray:
         return self._view[span]
 
     def is_private(self) -> bool:
+        return False
+
+    def lock(self) -> bool:
+        return False
+
+    def unlock(self) -> None:
+        pass
+
+    def has_changed(self) -> bool:
         return False
 
 
@@ -90,11 +106,18 @@ def _copy(target: memoryview, source: memoryview) -> None:
         target[:] = source
 
 
+def _copy_of(piece: Borrowed) -> memoryview:
+    _copy(copy := allocate(len(piece)), piece[:])
+    return copy
+
+
 class Parcel:
     """A value's buffers (its data), followed by its CBOR (its body)."""
 
     __slots__ = (
         "_borrowed",
+        "_locked",
+        "_locks",
         "_pieces",
         "_size",
         "body",
@@ -118,6 +141,8 @@ class Parcel:
         self.needs_device = False
         self._pieces: list[memoryview | Borrowed] = []
         self._borrowed: list[Borrowed] = []
+        self._locked: Sequence[Borrowed] = ()
+        self._locks = 0
         for piece in pieces:
             self.data_size += len(piece)
             if isinstance(piece, bytearray):
@@ -134,6 +159,29 @@ class Parcel:
 
     def is_private(self) -> bool:
         return all(piece.is_private() for piece in self._borrowed)
+
+    def lock(self) -> None:
+        """Guard the sender's memory until `unlock`. What cannot be guarded is copied."""
+        self._locks += 1
+        if self._locks > 1:
+            return
+        self._locked = self._borrowed = [piece for piece in self._borrowed if piece.lock()]
+        is_locked = set(map(id, self._locked))
+        self._pieces = [
+            piece if isinstance(piece, memoryview) or id(piece) in is_locked else _copy_of(piece)
+            for piece in self._pieces
+        ]
+
+    def unlock(self) -> None:
+        self._locks -= 1
+        if not self._locks:
+            locked, self._locked = self._locked, ()
+            for piece in locked:
+                piece.unlock()
+
+    def has_changed(self) -> bool:
+        """Whether a write that `lock` could not prevent has been made since it was encoded."""
+        return any(piece.has_changed() for piece in self._locked)
 
     def wait_for_device(self) -> None:
         try:

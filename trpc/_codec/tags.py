@@ -51,6 +51,8 @@ TORCH_SIZE = 57638
 TORCH_DEVICE = 57639
 TORCH_RESULT = 57640
 GROUPS = 57641
+# An array or a tensor that has stood earlier in the value.
+TIED = 57642
 
 # Each buffer starts at a multiple of this, within a message's data.
 ALIGNMENT = 64

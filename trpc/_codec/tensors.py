@@ -43,8 +43,18 @@ def _memory_at(address: int, size: int) -> memoryview:
 
 
 class BorrowedTensor:
-    def __init__(self, tensor: torch.Tensor, wait: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self,
+        tensor: torch.Tensor,
+        wait: Callable[[], None] | None = None,
+        original: torch.Tensor | None = None,
+    ) -> None:
+        """`original` is the user's tensor, if `tensor` shares its memory."""
         self.wait = wait
+        # torch counts the writes to a tensor and to its views, unless it is for inference only.
+        self._is_users = original is not None
+        self._counter = None if original is None or original.is_inference() else original.detach()
+        self._version = None if self._counter is None else self._counter._version
         self._storage = tensor.untyped_storage()
         self._start = int(tensor.storage_offset()) * tensor.element_size()
         self._size = tensor.nbytes
@@ -59,7 +69,17 @@ class BorrowedTensor:
             raise BufferError("a tensor's storage was shrunk while the tensor was being sent")
         return _memory_at(self._storage.data_ptr() + self._start, self._size)[span]
 
+    def lock(self) -> bool:
+        return self._counter is not None or not self._is_users
+
+    def unlock(self) -> None:
+        pass
+
+    def has_changed(self) -> bool:
+        return self._counter is not None and self._counter._version != self._version
+
     def is_private(self) -> bool:
+        self._counter = None  # it would count as a user, and a result is copied rather than locked
         if self.count_references() > _ONLY_OURS:
             return False
         storage = self._storage
@@ -80,6 +100,39 @@ def is_array(value: Any) -> bool:
     return type(value) is torch.Tensor or type(value) is torch.nn.Parameter
 
 
+def has_memory(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and tensor.numel() > 0
+
+
+def layout_of(tensor: torch.Tensor) -> object:
+    """Equal for two tensors of the same memory, dtype, shape and strides."""
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError:  # it has no storage, which `take_apart` will explain
+        address = 0
+    if not address:
+        return id(tensor)
+    signs = tensor.is_conj(), tensor.is_neg()
+    return address, tensor.device, tensor.dtype, tensor.shape, tensor.stride(), signs
+
+
+def flags_of(tensor: torch.Tensor) -> list[bool]:
+    # The graph stays behind. If its end still required a gradient, `backward` would train nothing.
+    return [tensor.requires_grad and tensor.is_leaf, type(tensor) is torch.nn.Parameter]
+
+
+def share(tensor: torch.Tensor, requires_grad: bool, is_parameter: bool) -> torch.Tensor:
+    """Another tensor over the same memory."""
+    return _with_flags(tensor.detach(), requires_grad, is_parameter)
+
+
+def _with_flags(tensor: torch.Tensor, requires_grad: bool, is_parameter: bool) -> torch.Tensor:
+    if is_parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
 def take_apart(tensor: torch.Tensor, check_size: Callable[[int], None]) -> tuple[Any, ...]:
     """The tag, the dtype's name, the size of an item, the shape, the data and two flags."""
     if tensor.layout is not torch.strided or tensor.is_nested:
@@ -91,7 +144,7 @@ def take_apart(tensor: torch.Tensor, check_size: Callable[[int], None]) -> tuple
         data = _copy_if_small(tensor) or _borrow(tensor, check_size)
     except (RuntimeError, BufferError) as error:
         raise Unsendable(f"a tensor that cannot be read ({error})", "send a dense copy") from error
-    flags = tensor.requires_grad, type(tensor) is torch.nn.Parameter
+    flags = flags_of(tensor)
     return tags.TENSOR, _DTYPE_NAMES[dtype], dtype.itemsize, tuple(tensor.shape), data, *flags
 
 
@@ -117,7 +170,9 @@ def _borrow(tensor: torch.Tensor, check_size: Callable[[int], None]) -> Borrowed
     plain = plain.view(_INTEGERS.get(plain.element_size(), plain.dtype))
     if plain.is_cuda:
         return _start_download(plain)
-    borrowed = BorrowedTensor(plain.cpu().contiguous())
+    plain = plain.cpu().contiguous()
+    is_shared = tensor.is_cpu and plain.data_ptr() == tensor.data_ptr()
+    borrowed = BorrowedTensor(plain, None, tensor if is_shared else None)
     borrowed[:0]
     return borrowed
 
@@ -153,9 +208,7 @@ def rebuild(
         _memory_at(tensor.data_ptr(), len(data))[:] = data
     else:
         tensor = _bytes_on(device, data).view(dtype).view(shape).detach()
-    if is_parameter:
-        return torch.nn.Parameter(tensor, requires_grad)
-    return tensor.requires_grad_() if requires_grad else tensor
+    return _with_flags(tensor, requires_grad, is_parameter)
 
 
 def _bytes_on(device: Any, data: memoryview) -> torch.Tensor:

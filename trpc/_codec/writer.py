@@ -78,6 +78,12 @@ class Writer:
     # Most values need none of these, and a writer is made for each.
     pieces: list[Piece] | None = None
     streams: list[Any] | None = None
+    # The arrays and tensors so far, in order. They are kept, so that no other gets their memory.
+    _arrays: list[Any] | None = None
+    # Their numbers, by id and by layout. Only a value with a second array needs this.
+    _numbers: dict[object, int]
+    # Repeats count against max_message_size, since a receiver may well stack them.
+    _tied_bytes = 0
     data_size = 0
     deepest = 0
     packed_rows = 0
@@ -248,6 +254,8 @@ class Writer:
             return self._start_tag(tag, take_apart(value), value), depth
         if (library := _library_of(value if kind is type else kind)) is not None:
             if library.is_array(value):
+                if self._write_if_tied(library, value):
+                    return (), depth
                 return self._start_array(*library.take_apart(value, self._check_data_size))
             if (tagged := library.take_apart_other(value)) is not None:
                 return self._start_tag(tagged[0], tagged[1], value), depth
@@ -286,6 +294,35 @@ class Writer:
         self.out += start(tags.REGISTERED, name, at_default)
         # A dict or list of fields is the object's own level, not a further one.
         return [parts], depth if type(parts) in (dict, list) else self._descend(depth)
+
+    def _write_if_tied(self, library: Any, array: Any) -> bool:
+        """Refer to an earlier array that has the same memory, dtype, shape and strides."""
+        if not library.has_memory(array):
+            return False
+        if (arrays := self._arrays) is None:
+            arrays = self._arrays = []
+            twin = 0
+        else:
+            if len(arrays) == 1:
+                first: Any = type(arrays[0])
+                self._numbers = {id(arrays[0]): 0, _library_of(first).layout_of(arrays[0]): 0}
+            if (number := self._numbers.get(id(array))) is not None and arrays[number] is array:
+                self._write_tie(array, number, [])
+                return True
+            twin = self._numbers.setdefault(library.layout_of(array), len(arrays))
+            self._numbers[id(array)] = len(arrays)
+        self._last_attached = len(self.out)
+        if is_tied := twin < len(arrays):
+            self._write_tie(array, twin, library.flags_of(array))
+        arrays.append(array)
+        return is_tied
+
+    def _write_tie(self, array: Any, number: int, flags: list[bool]) -> None:
+        """With `flags`, it is another object over that array's memory, and gets a number too."""
+        self._tied_bytes += array.nbytes
+        self._check_data_size(self._tied_bytes)
+        self._open(tags.TIED, 1 + len(flags))
+        self.out += head(UNSIGNED, number) + bytes(TRUE if flag else FALSE for flag in flags)
 
     def _start_array(
         self, tag: int, dtype: Any, item_size: int, shape: tuple[int, ...], data: Any, *flags: bool

@@ -19,7 +19,6 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from .._codec import Decoder, Encoder, Received
 from .._errors import ProtocolError
-from .._limits import MIB
 from .._options import Settings
 from .._protocol import Code, Failure, Session, events
 from .._runtime import Condition, Nursery, Runtime, Task, Waiter
@@ -32,9 +31,6 @@ logger = logging.getLogger("trpc")
 
 S = TypeVar("S", bound=Session)
 
-# Up to this size, a value is copied in one go, and no other task can change it meanwhile. A
-# larger one would stall the loop, so it is read in slices while its sender waits.
-COPIED_AT_ONCE = 16 * MIB
 # With this many messages batched we flush, so that the peer can work on them while we make more.
 _CALLS_PER_FRAME = 16
 _COPY_SECONDS = 0.0005
@@ -44,7 +40,8 @@ class StreamSender(Protocol):
     """What a connection knows of an `Outlet`."""
 
     changed: Condition
-    is_item_being_read: bool
+
+    def on_item_read(self, *, is_torn: bool) -> None: ...
 
     def close(self) -> None: ...
 
@@ -128,6 +125,8 @@ class Connection(ABC, Generic[S]):
             return
         while outbox.read_ids:
             self.on_payload_read(outbox.read_ids.popleft())
+        while outbox.torn_ids:
+            self.on_payload_torn(outbox.torn_ids.popleft())
         if outbox.copying:
             self.flush_soon()
 
@@ -156,7 +155,7 @@ class Connection(ABC, Generic[S]):
     def attach(self, inlet: Inlet, id: int, window: int | None = None) -> None:
         limits = self.session.limits
         items = min(limits.max_stream_items, window or limits.max_stream_items)
-        grant = partial(self.runtime.run, self._grant, id)
+        grant = partial(self.runtime.run, self.grant, id)
         inlet.gpu_decoder = self.decoder if self.decoder.is_for_gpu else None
         inlet.attach(self.decode, grant, items, limits.max_stream_bytes)
         self.inlets[id] = inlet
@@ -187,10 +186,17 @@ class Connection(ABC, Generic[S]):
     def on_payload_read(self, id: int) -> None:
         """The last of a large payload has been read from its sender's memory."""
         if (outlet := self.outlets.get(id)) is not None and not self.session.outbox.holds(id):
-            outlet.is_item_being_read = False
-            outlet.changed.notify()
+            outlet.on_item_read(is_torn=False)
 
-    def _grant(self, id: int, items: int, size: int) -> None:
+    def on_payload_torn(self, id: int) -> None:
+        """A large payload was written to while it was read. It must be withdrawn."""
+        self.session.outbox.withdraw(id)
+        self.flush_soon()
+        if (outlet := self.outlets.get(id)) is not None:
+            outlet.on_item_read(is_torn=True)
+        self.on_room()
+
+    def grant(self, id: int, items: int, size: int) -> None:
         self.session.grant(id, items, size)
         self.flush()
 

@@ -127,6 +127,17 @@ def source_failed(error: BaseException) -> Exception:
     return kind(message, error)
 
 
-def timed_out(method: str, seconds: float, is_queued: bool = False) -> RPCTimeout:
-    where = ", and never left the server's queue" if is_queued else ""
+def timed_out(
+    method: str, seconds: float, is_queued: bool = False, queue_of: str | None = None
+) -> RPCTimeout:
+    """`is_queued` says that it waited on the server, and `queue_of` names a pool or a group."""
+    queue = f"the queue of {queue_of}" if queue_of else "the server's queue"
+    where = f", and never left {queue}" if is_queued or queue_of else ""
     return RPCTimeout(f"the call of {method!r} timed out after {max(seconds, 0):.3g} s{where}")
+
+
+def torn(subject: str) -> RPCEncodeError:
+    return RPCEncodeError(
+        f"cannot send {subject}: a large tensor was changed while it was being sent; "
+        "wait until it has been, or send a clone"
+    )

@@ -4,13 +4,16 @@ import math
 import operator
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable
+from itertools import count
 from typing import Any
 
 from .._codec import Parcel
+from .._limits import COPIED_AT_ONCE
 from .._protocol import Window
 from .._runtime import Condition, Runtime, Task, interruptible, protected, run_on_loop
-from .base import COPIED_AT_ONCE, Connection
+from .base import Connection
 from .devices import wait_for_device
+from .failures import torn
 from .stream import Pacer, Stream
 
 
@@ -20,7 +23,10 @@ class Outlet:
     def __init__(self, connection: Connection[Any], id: int, subject: str) -> None:
         self.changed = Condition()
         self.is_open = True
-        self.is_item_being_read = False
+        #: Whether a plain generator takes each step that it has credit for, even once closed.
+        self.uses_all_credit = False
+        self._being_read: Parcel | None = None  # a large item, which is locked meanwhile
+        self._is_torn = False
         self._connection = connection
         self._id = id
         self._subject = subject
@@ -40,6 +46,13 @@ class Outlet:
         self._connection.outlets.pop(self._id, None)
         self.changed.notify()
 
+    def on_item_read(self, *, is_torn: bool) -> None:
+        self._is_torn |= is_torn
+        if (item := self._being_read) is not None:
+            self._being_read = None
+            item.unlock()
+        self.changed.notify()
+
     @protected
     async def pump(
         self,
@@ -53,8 +66,6 @@ class Outlet:
         `task` is this one, if its cancellation may come some time after `close`.
         """
         iterator = aiter(source)
-        if isinstance(iterator, Stream):
-            iterator._pass_on()
         try:
             has_ended = await self._send_items(iterator, runtime, transform)
             if not has_ended and task is not None:
@@ -63,7 +74,8 @@ class Outlet:
                 await runtime.checkpoint()
             return has_ended
         finally:
-            if self.is_item_being_read:  # the generator's cleanup may change what it last yielded
+            if self._being_read is not None:  # the generator's cleanup may change its last item
+                self.on_item_read(is_torn=False)
                 self.close()
                 self._connection.session.stop_sending(self._id)
                 self._connection.on_room()
@@ -82,6 +94,8 @@ class Outlet:
         while True:
             if not self._may_go_on():
                 await self.changed.wait_for(self._may_go_on, runtime)
+            if self._is_torn:
+                raise torn(self._subject)
             if not self.is_open:
                 return False
             try:
@@ -94,6 +108,8 @@ class Outlet:
                     item.snapshot()
                     await wait_for_device(runtime, item)
                 if not self._window.is_open():  # middleware may run two generators on one stream
+                    if type(item) is Parcel:
+                        item.snapshot()
                     await self.changed.wait_for(self._may_go_on, runtime)
                 send(item)
             del item
@@ -128,7 +144,11 @@ class Outlet:
             return True
 
         try:
-            while self.changed.block_until(self._may_go_on) and self.is_open:
+            for step in count():
+                self.changed.block_until(self._may_go_on)
+                is_owed = self.uses_all_credit and step < self._window.items_granted
+                if not (self.is_open or is_owed):
+                    break
                 if not run(send_next):
                     return True
                 if pacer.is_due():
@@ -141,10 +161,17 @@ class Outlet:
                 run(close)
 
     def _may_go_on(self) -> bool:
-        return not self.is_open or (
-            self._window.is_open()
-            and not self.is_item_being_read
-            and (not self._last_size or self._connection.session.has_room_for_item(self._last_size))
+        return (
+            not self.is_open
+            or self._is_torn
+            or (
+                self._window.is_open()
+                and self._being_read is None
+                and (
+                    not self._last_size
+                    or self._connection.session.has_room_for_item(self._last_size)
+                )
+            )
         )
 
     def _pay_for(self, payload: bytes | Parcel, most_to_copy: float) -> bytes | Parcel:
@@ -153,7 +180,8 @@ class Outlet:
             if size <= most_to_copy:
                 payload.snapshot(self._connection.link.share)
             else:
-                self.is_item_being_read = True
+                self._being_read = payload
+                payload.lock()
         self._window.spend(size)
         return payload
 

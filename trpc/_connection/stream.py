@@ -52,8 +52,6 @@ class Inlet:
     _grant: Callable[[int, int], None]
     #: The decoder, if it puts tensors on a GPU. A task must then leave that to a thread.
     gpu_decoder: Decoder | None = None
-    #: Whether its stream has become an argument of another call.
-    is_passed_on = False
     _is_closed = False
 
     def __init__(self, runtime: Runtime, method: str, changed: Condition | None = None) -> None:
@@ -136,6 +134,10 @@ class Inlet:
     def is_used_up(self) -> bool:
         return self._is_closed or (self.has_ended and self._items_read >= self.items_put)
 
+    def take_encoded(self) -> Any:
+        """The next payload, for a reader that decodes it and gives the credit itself."""
+        return self._payloads.popleft()
+
     def take(self) -> Any:
         """The next item, or NO_ITEM."""
         try:
@@ -186,8 +188,8 @@ class MergedInlet(Inlet):
         return NO_ITEM
 
 
-def warn_never_sent(method: str, cure: str, _reference: object) -> None:
-    warnings.warn(f"the call of {method!r} was never sent; {cure}", RuntimeWarning, stacklevel=2)
+def warn_never_sent(method: str, advice: str, _reference: object) -> None:
+    warnings.warn(f"the call of {method!r} was never sent; {advice}", RuntimeWarning, stacklevel=2)
 
 
 def refuse_to_block(runtime: Runtime) -> None:
@@ -208,7 +210,7 @@ class Stream(Generic[T_co]):
     """
 
     # No `__del__`: Python discards a Ctrl-C that lands in one, so only a live stream has a guard.
-    __slots__ = ("__weakref__", "_begin", "_client", "_inlet", "_is_bare", "_pacer", "_timeout")
+    __slots__ = ("__weakref__", "_begin", "_client", "_inlet", "_is_implicit", "_pacer", "_timeout")
 
     def __init__(
         self,
@@ -216,24 +218,24 @@ class Stream(Generic[T_co]):
         begin: Callable[[Runtime | None, bool], None] | None = None,
         *,
         timeout: float | None = None,
-        is_bare: bool = False,
+        is_implicit: bool = False,
         client: object = None,
     ) -> None:
         """`begin` sends the call. It is given the reader's loop, or None for a thread, and whether
         the reader's cancel scope covers the whole stream.
 
-        A bare stream belongs to its `for` loop, and so closes when a read is cancelled. A `client`
-        is kept alive.
+        An implicit stream, which has no verb, belongs to its `for` loop, and so closes when a read
+        is cancelled. A `client` is kept alive.
         """
         self._inlet = inlet
         self._begin = [begin] if begin else []
         self._timeout = timeout
-        self._is_bare = is_bare
+        self._is_implicit = is_implicit
         self._client = client
         self._pacer = Pacer(inlet.runtime)
         if client is not None:  # a handler may ignore a stream that it is given
-            cure = "read its stream, or close it"
-            inlet.guard = weakref.ref(self, partial(warn_never_sent, inlet.method, cure))
+            advice = "read its stream, or close it"
+            inlet.guard = weakref.ref(self, partial(warn_never_sent, inlet.method, advice))
 
     def __repr__(self) -> str:
         return f"<trpc.Stream of {self._inlet.method!r}>"
@@ -268,7 +270,7 @@ class Stream(Generic[T_co]):
                 self._pacer.restart()
         except BaseException as error:
             # Not left to the guard: the exception's traceback keeps this object alive.
-            if self._is_bare and error is not inlet.error:
+            if self._is_implicit and error is not inlet.error:
                 self.close()
             raise
 
@@ -338,12 +340,6 @@ class Stream(Generic[T_co]):
 
     def _is_untouched(self) -> bool:
         return bool(self._begin)
-
-    def _pass_on(self) -> None:
-        """A call begins to read it. A retry must not take what that leaves for the whole."""
-        if self._inlet.is_passed_on:
-            raise RuntimeError(f"{self!r} was passed on to an earlier call, which has spent it")
-        self._inlet.is_passed_on = True
 
     def _close_passed_on(self) -> None:
         cut_short = RuntimeError(f"{self!r} was passed on to a call, which closed it early")

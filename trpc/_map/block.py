@@ -100,7 +100,7 @@ class MapBlock(Generic[Result]):
             if done.error is not None:
                 self._window.close(done.error)
 
-        delegate = Delegate(caller.channel, "trpc.map", hold, on_done)
+        delegate = Delegate(caller.destination, "trpc.map", hold, on_done)
         caller.runtime.post(delegate.start)
         self._join = delegate.block
 

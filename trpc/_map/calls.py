@@ -70,9 +70,9 @@ class Calls:
         try:
             awaitable = self._function(item)
             if copy and isinstance(awaitable, CallBuilder):
-                caller, call = awaitable._caller, awaitable._make(Mode.UNARY)
-                caller.snapshot(call)
-                return partial(caller.call, call), True
+                caller = awaitable._caller
+                request, _ = caller.snapshot(awaitable._make(Mode.UNARY))
+                return partial(caller.call, request), True
         except Exception as error:
             return partial(_raise, error), True
         if not (self.are_remote or inspect.isawaitable(awaitable)):

@@ -1,21 +1,24 @@
 """`pool`, `group` and `members`."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import inspect
+import math
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, Unpack, overload
 
-from .._blocking import RPCClient
 from .._blocking.client_block import BorrowedClient, ClientBlock
-from .._client import Caller, Client, Proxy
+from .._client import Caller, Channel, Client, Proxy
 from .._limits import check_count, check_seconds
 from .._options import ClientSettings
-from .._runtime import Backend, Block, Nursery
-from .._spawn import make_plan
+from .._runtime import Block, Nursery, interruptible, portable_context, run_in_thread
+from .._spawn import ChildOptions, make_plan
+from .._spawn.reports import first_of
 from .._transport import Address
 from .group import Group
+from .keeper import Policy
 from .launcher import Connector, Env, Launcher, LocalLauncher, Place, Recipe
-from .member import Supervisor
 from .pool import Pool
+from .supervisor import Supervisor, async_client
 from .view import Members
 
 AsyncClient = TypeVar("AsyncClient")
@@ -23,26 +26,47 @@ Service = TypeVar("Service")
 Factory = Callable[..., Any] | str
 
 
+MakeClient = Callable[[Channel], Any]
+
+
+class _MembersOptions(ChildOptions, total=False):
+    env: Env
+    gpus_each: float | None
+    place: Place | None
+    name: str | None
+
+
+class PoolOptions(_MembersOptions, total=False):
+    restart: bool
+    idempotent: Collection[str]
+    max_per_member: int | None
+    stuck_timeout: float
+    on_start: Callable[[Any], object] | None
+
+
+class GroupOptions(_MembersOptions, total=False):
+    straggler_timeout: float
+
+
 class MembersBlock(ClientBlock[AsyncClient]):
     """`async with` gives the async client of a pool or a group, and `with` an RPCClient."""
 
-    def __init__(self, name: str, make_owner: Callable[[Nursery], Supervisor]) -> None:
+    def __init__(self, name: str, make_owner: Callable[[Nursery, MakeClient], Supervisor]) -> None:
         super().__init__(name)
         self._make_owner = make_owner
 
-    def __enter__(self) -> RPCClient:
-        client = super().__enter__()
-        self._owner.make_client = partial(BorrowedClient, client._finishers)
-        return client
-
     async def _run(self, nursery: Nursery, block: Block[Client]) -> None:
-        owner = self._owner = self._make_owner(nursery)
+        finishers = self._finishers
+        make_client = async_client if finishers is None else partial(BorrowedClient, finishers)
+        owner = self._make_owner(nursery, make_client)
         try:
             await owner.start()
             block.started(Client(Caller(owner)), owner.close, owner.on_crash)
-            await owner.changed.wait_for(lambda: owner.state == "closed", nursery.runtime)
+            dropped = await owner.finish(block, owner.launcher.grace)
             await block.wait_unless_hurried(owner.wait_stopped, None, 0)
+            block.exit_error = first_of(*owner.stop_errors, dropped)
         finally:
+            owner.abort()
             nursery.cancel()
             try:
                 await nursery.runtime.shielded(owner.wait_stopped)
@@ -55,48 +79,31 @@ def pool(
     factory: Factory | Sequence[str],
     size: int | None = None,
     *,
-    restart: bool = ...,
-    idempotent: Collection[str] = ...,
-    args: Iterable[Any] = ...,
-    kwargs: Mapping[str, Any] | None = ...,
-    env: Env = ...,
-    gpus_each: float | None = ...,
-    place: Place | None = ...,
-    name: str | None = ...,
-    backend: Backend = ...,
     service: None = None,
-    **options: Any,
+    **options: Unpack[PoolOptions],
 ) -> MembersBlock[Client]: ...
 @overload
 def pool(
     factory: Factory | Sequence[str],
     size: int | None = None,
     *,
-    restart: bool = ...,
-    idempotent: Collection[str] = ...,
-    args: Iterable[Any] = ...,
-    kwargs: Mapping[str, Any] | None = ...,
-    env: Env = ...,
-    gpus_each: float | None = ...,
-    place: Place | None = ...,
-    name: str | None = ...,
-    backend: Backend = ...,
     service: type[Service],
-    **options: Any,
+    **options: Unpack[PoolOptions],
 ) -> MembersBlock[type[Service]]: ...
 def pool(
     factory: Factory | Sequence[str],
     size: int | None = None,
     *,
-    restart: bool = True,
-    idempotent: Collection[str] = (),
-    name: str | None = None,
-    **options: Any,
+    service: type | None = None,
+    **options: Unpack[PoolOptions],
 ) -> MembersBlock[Any]:
     """`size` replicas of a service, in processes that the block owns. A call runs on one of them.
 
-    A member that dies is restarted, unless `restart` is false. Its calls move to another member if
-    they had not run, or if their method is named in `idempotent`.
+    A call waits in the pool until a member can start it, and a member runs at most `max_per_member`
+    calls. One that dies is restarted, unless `restart` is false. Its calls move to another member
+    if they had not run, or if their method is named in `idempotent`. One whose threads have all
+    been held by cancelled calls for `stuck_timeout` seconds is replaced. `on_start` is given the
+    client of each new member, which gets no calls until that has succeeded.
 
     `gpus_each` shares out the GPUs, `env` may be a function of a member's index, and `place` puts
     the members on a cluster. The other arguments are `spawn`'s.
@@ -104,6 +111,13 @@ def pool(
     Given a list of addresses, it balances over those servers, owns none of them, and takes the
     options of `connect`.
     """
+    name, restart = options.pop("name", None), options.pop("restart", True)
+    idempotent, on_start = options.pop("idempotent", ()), options.pop("on_start", None)
+    check_seconds("stuck_timeout", stuck_timeout := options.pop("stuck_timeout", 60.0))
+    if (max_per_member := options.pop("max_per_member", None)) is not None:
+        check_count("max_per_member", max_per_member)
+    if on_start is not None and not callable(on_start):
+        raise TypeError(f"on_start takes a function of a member's client, not {on_start!r}")
     if isinstance(idempotent, str) or not all(isinstance(method, str) for method in idempotent):
         raise TypeError(f"idempotent takes a list of names of methods, not {idempotent!r}")
     addresses: list[str] = []
@@ -113,66 +127,58 @@ def pool(
         if size is None:
             raise TypeError("a pool needs a size: how many members to start")
         name = name or _short_name(factory)
-        launcher, settings = _prepare(factory, size, are_ranks=False, **options)
+        launcher, settings = _prepare(factory, size, are_ranks=False, service=service, **options)
     else:
         if size is not None:
             raise TypeError("a pool of addresses takes no size")
         addresses = list(dict.fromkeys(str(Address.parse(address)) for address in factory))
         name = name or "servers"
-        settings = ClientSettings.for_service(options.pop("service", None), options)
+        settings = ClientSettings.for_service(service, options)
         launcher = Connector(settings)
-    make_pool = partial(
-        Pool,
-        settings=settings,
-        launcher=launcher,
-        service=name,
-        size=size or 0,
-        restart=restart,
-        idempotent=frozenset(idempotent),
-        addresses=addresses,
-    )
+
+    def make_pool(nursery: Nursery, make_client: MakeClient) -> Pool:
+        prepare = None if on_start is None else partial(_run_on_start, on_start, make_client)
+        return Pool(
+            nursery,
+            make_client,
+            settings=settings,
+            launcher=launcher,
+            policy=Policy(restart, stuck_timeout, prepare),
+            service=name,
+            size=size or 0,
+            idempotent=frozenset(idempotent),
+            max_per_member=max_per_member or math.inf,
+            addresses=addresses,
+        )
+
     return MembersBlock(f"pool of {name}", make_pool)
 
 
+@interruptible
+async def _run_on_start(
+    on_start: Callable[[Any], object], make_client: MakeClient, channel: Channel
+) -> None:
+    if make_client is async_client or inspect.iscoroutinefunction(on_start):
+        outcome = on_start(async_client(channel))
+        if not isinstance(outcome, Awaitable):
+            raise TypeError("on_start must be an async function, unless `with` enters the pool")
+        await outcome
+        return
+    call = partial(portable_context().run, on_start, make_client(channel))
+    if isinstance(await run_in_thread(channel.runtime, "on_start", call), Awaitable):
+        raise TypeError("on_start returned a call that was never sent; give it .remote()")
+
+
 @overload
 def group(
-    factory: Factory,
-    size: int,
-    *,
-    straggler_timeout: float = ...,
-    args: Iterable[Any] = ...,
-    kwargs: Mapping[str, Any] | None = ...,
-    env: Env = ...,
-    gpus_each: float | None = ...,
-    place: Place | None = ...,
-    name: str | None = ...,
-    backend: Backend = ...,
-    service: None = None,
-    **options: Any,
+    factory: Factory, size: int, *, service: None = None, **options: Unpack[GroupOptions]
 ) -> MembersBlock[Client]: ...
 @overload
 def group(
-    factory: Factory,
-    size: int,
-    *,
-    straggler_timeout: float = ...,
-    args: Iterable[Any] = ...,
-    kwargs: Mapping[str, Any] | None = ...,
-    env: Env = ...,
-    gpus_each: float | None = ...,
-    place: Place | None = ...,
-    name: str | None = ...,
-    backend: Backend = ...,
-    service: type[Service],
-    **options: Any,
+    factory: Factory, size: int, *, service: type[Service], **options: Unpack[GroupOptions]
 ) -> MembersBlock[type[Service]]: ...
 def group(
-    factory: Factory,
-    size: int,
-    *,
-    straggler_timeout: float = 5.0,
-    name: str | None = None,
-    **options: Any,
+    factory: Factory, size: int, *, service: type | None = None, **options: Unpack[GroupOptions]
 ) -> MembersBlock[Any]:
     """`size` ranks of a service, in processes that the block owns. A call runs on all of them.
 
@@ -183,10 +189,10 @@ def group(
     Each rank's environment has what `torch.distributed` needs, and `one_thread` is on. The other
     arguments are `pool`'s and `spawn`'s.
     """
-    check_seconds("straggler_timeout", straggler_timeout)
-    name = name or _short_name(factory)
+    check_seconds("straggler_timeout", straggler_timeout := options.pop("straggler_timeout", 5.0))
+    name = options.pop("name", None) or _short_name(factory)
     options.setdefault("one_thread", True)
-    launcher, settings = _prepare(factory, size, are_ranks=True, **options)
+    launcher, settings = _prepare(factory, size, are_ranks=True, service=service, **options)
     make_group = partial(
         Group,
         settings=settings,
@@ -200,7 +206,7 @@ def group(
 
 def members(client: object) -> Members:
     """The members behind the client of a pool or a group."""
-    owner = client._caller.channel if isinstance(client, Proxy) else None
+    owner = client._caller.destination if isinstance(client, Proxy) else None
     if not isinstance(owner, Supervisor):
         raise TypeError(f"members() takes the client of a pool or a group, not {client!r}")
     return Members(owner, client)
@@ -215,18 +221,15 @@ def _prepare(
     size: int,
     *,
     are_ranks: bool,
-    env: Env = None,
-    gpus_each: float | None = None,
-    place: Place | None = None,
-    forward_logs: bool = True,
     **options: Any,
 ) -> tuple[Launcher, ClientSettings]:
+    env, gpus_each, place = (options.pop(name, None) for name in ("env", "gpus_each", "place"))
     check_count("size", size)
     if not isinstance(place, Place | None):
         raise TypeError(f"place takes a trpc.ray.Cluster, not {place!r}")
     if gpus_each is not None and not (isinstance(gpus_each, int | float) and gpus_each >= 0):
         raise ValueError(f"gpus_each must be a number, 0 or more, not {gpus_each!r}")
-    plan = make_plan(factory, forward_logs=forward_logs, **options)
+    plan = make_plan(factory, **{"forward_logs": True, **options})
     recipe = Recipe(plan, env, gpus_each, are_ranks)
     launcher = LocalLauncher(recipe) if place is None else place._make_launcher(recipe)
     launcher.check_room(size)

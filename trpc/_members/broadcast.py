@@ -1,155 +1,149 @@
-"""One call of a group, on all of its ranks.
+"""The attempts of one call, or of one batch of calls, on all of a group's ranks.
 
-It is *in trouble* once a rank has failed it, or its caller has left. The other ranks may then be
-waiting in a collective that the first will never join, so the group gives them only so long.
-The caller of a call that failed gets its error only after that. By then it is known whether a rank
-has died, in which case the others' errors were mere consequences.
+It is *in trouble* once a rank has finished it badly. The other ranks may then be waiting in a
+collective that the first will never join, so the group gives them only so long.
 """
 
-import logging
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
-from .._client import Channel
-from .._client.call import ClientCall
-from .._connection.stream import NO_ITEM, Inlet
-from .._errors import RPCEncodeError, RPCError, RPCStreamingError
+from .._client import Attempt, CallRequest, Channel, Encoded
+from .._connection.failures import invites_retry
+from .._connection.stream import Inlet
+from .._errors import RPCError, RPCMethodNotFound, RPCRemoteError, RPCStreamingError
 from .._protocol import Mode
-from .attempt import Attempt, mark_sent
-from .shares import Shares
-
-logger = logging.getLogger("trpc")
-
-
-class _RankInlet(Inlet):
-    on_items: Callable[[], None]
-
-    def put(self, payloads: list[Any]) -> None:
-        super().put(payloads)
-        self.on_items()
+from .ticket import Ticket
 
 
 class Broadcast:
     def __init__(
         self,
-        call: ClientCall,
+        requests: Sequence[CallRequest[Encoded]],
         channels: Sequence[Channel],
         names: Sequence[str],
-        on_change: Callable[["Broadcast", Attempt | None], None],
+        ticket: Ticket,
+        on_lost: Callable[[int, BaseException], None],
+        *,
+        is_in_turn: bool,
     ) -> None:
-        """`on_change` is called when it has been sent, has its first item, or ends on a rank."""
-        assert isinstance(call.payload, Shares)
-        self.call = call
-        self.first_error: BaseException | None = None
-        self.is_in_trouble = False
-        self.unsent = self.unanswered = len(channels)
-        self.rows = 0
-        self._names = names
-        self._on_change = on_change
-        self._inlets: list[_RankInlet] = []
-        self.attempts = [
-            Attempt(call, part, channel, self._on_end)
-            for part, channel in zip(call.payload.parts, channels, strict=True)
-        ]
-        for attempt in self.attempts:
-            attempt.on_sent = self._on_sent
-            if call.mode == Mode.ONE_WAY:  # the group must still hear whether it failed
-                attempt.mode = Mode.UNARY
-            elif call.inlet is not None:
-                attempt.inlet = inlet = _RankInlet(call.inlet.runtime, call.method)
-                inlet.on_items = self._on_items
-                self._inlets.append(inlet)
-        if call.inlet is not None:
-            # It holds a token for each row. The ranks' own inlets hold the items, and give credit.
-            call.inlet.attach(partial(_take_row, self._inlets), lambda items, size: None, 1, 1)
+        """`on_lost` is told the rank and the error if a call fails since its rank has gone."""
+        self.method = requests[0].method
+        self.names = names
+        self.ticket = ticket
+        #: Whether ranks may be waiting for each other in vain, although none has raised.
+        self.is_suspect = False
+        self._channels = channels
+        self._on_lost = on_lost
+        self._is_stream = requests[0].mode == Mode.STREAM
+        self._first_errors: dict[int, tuple[int, BaseException]] = {}
+        # The caller may leave while a large argument is still on its way to some of the ranks.
+        self._until_sent = ExitStack()
+        turn = len(requests) if is_in_turn else 0
+        #: By rank, and then by call.
+        self.attempts: list[list[Attempt]] = [[] for _ in channels]
+        for index, request in enumerate(requests):
+            if request.arguments.parcels:
+                self._until_sent.enter_context(request.arguments.unchanging())
+            for rank, channel in enumerate(channels):
+                attempt = Attempt(
+                    request,
+                    Inlet(channel.runtime, self.method, ticket) if self._is_stream else None,
+                    notify=partial(self._on_step, rank, index),
+                    payload_index=rank % len(request.arguments.payloads),
+                    turn=turn,
+                )
+                self.attempts[rank].append(attempt)
+        self._all = [attempt for attempts in self.attempts for attempt in attempts]
 
     def send(self) -> None:
-        self.call.take("begin to send")
-        for attempt in self.attempts:
-            if attempt.state == "unsent":
-                attempt.channel.submit(attempt)
+        self.ticket.has_begun = True
+        for channel, attempts in zip(self._channels, self.attempts, strict=True):
+            for attempt in attempts:
+                channel.submit(attempt)
+
+    def is_sent(self) -> bool:
+        """To every rank, or it has failed to be."""
+        if any(attempt.state in ("unsent", "being read") for attempt in self._all):
+            return False
+        self._until_sent.close()
+        return True
+
+    def has_reached_a_rank(self) -> bool:
+        return any(attempt.state in ("sent", "done") for attempt in self._all)
 
     def cancel(self) -> None:
-        self.is_in_trouble = True
-        for attempt in self.attempts:
-            if attempt.state != "done":
-                attempt.channel.cancel(attempt)
+        for channel, attempts in zip(self._channels, self.attempts, strict=True):
+            for attempt in attempts:
+                if attempt.state != "done":
+                    channel.cancel(attempt)
+        self._until_sent.close()
+
+    def close(self) -> None:
+        """The attempts refer back here, and may hold large results."""
+        self.cancel()
+        for attempt in self._all:
+            attempt.notify = self.ticket.notify
 
     def unfinished_ranks(self) -> list[int]:
         """Those whose handlers still run. That includes one whose call has been cancelled."""
-        return [rank for rank, attempt in enumerate(self.attempts) if attempt.is_live()]
+        return [
+            rank
+            for rank, attempts in enumerate(self.attempts)
+            if any(attempt.is_running or attempt.state != "done" for attempt in attempts)
+        ]
 
-    def is_paused_by_its_reader(self) -> bool:
-        """Whether a rank's stream may be waiting for credit, and not for another rank."""
-        ranks = zip(self.attempts, self._inlets, strict=False)
-        return any(attempt.state != "done" and inlet.has_item() for attempt, inlet in ranks)
+    def has_ended(self) -> bool:
+        return all(attempt.state == "done" and not attempt.is_running for attempt in self._all)
 
-    def finish(self) -> None:
-        """Give the caller the results, or the first error."""
-        call, error = self.call, self.first_error
-        if call.mode == Mode.ONE_WAY and error is not None and call.state == "done":
-            logger.error("the one-way call of %r failed: %s", call.method, error, exc_info=error)
-        elif error is None and call.mode == Mode.UNARY:
-            call.parts = self.attempts
-        call.end(error)
+    def is_in_trouble(self) -> bool:
+        unfinished = self.unfinished_ranks()
+        return any(
+            self.is_suspect or all(each.error or each.has_failed_there for each in attempts)
+            for rank, attempts in enumerate(self.attempts)
+            if rank not in unfinished
+        )
 
-    def _on_sent(self) -> None:
-        self.unsent -= 1
-        if not self.unsent:
-            mark_sent(self.call)
-            self._on_change(self, None)
+    def is_unanimous(self) -> bool:
+        """Whether each call has failed on all ranks or on none."""
+        return all(
+            len({attempt.error is None for attempt in attempts}) == 1
+            for attempts in zip(*self.attempts, strict=True)
+        )
 
-    def _on_items(self) -> None:
-        rows = min(inlet.items_put for inlet in self._inlets)
-        if rows > self.rows:
-            assert self.call.inlet is not None
-            self.call.inlet.put([b""] * (rows - self.rows))
-            is_first, self.rows = not self.rows, rows
-            if is_first:
-                self._on_change(self, None)
-        if self.unanswered < len(self.attempts):
-            self._stop_surplus_items()
+    def has_failed(self, index: int = 0) -> bool:
+        return index in self._first_errors
 
-    def _on_end(self, attempt: Attempt) -> None:
-        self.unanswered -= 1
-        if attempt.error is not None:
-            self._fail(self.attempts.index(attempt), attempt.error)
-            if attempt.upload_ids and not isinstance(attempt.error, RPCError):
-                self.cancel()  # the caller's own source has raised
-        if self._inlets:
-            self._stop_surplus_items()
-        self._on_change(self, attempt)
+    def fail(self, rank: int, error: BaseException, index: int = 0) -> None:
+        self._first_errors.setdefault(index, (rank, error))
 
-    def _fail(self, rank: int, error: BaseException) -> None:
-        self.is_in_trouble = True
-        if self.first_error is None:
-            if isinstance(error, RPCError) and self._names[rank] not in str(error):
-                error.args = (f"{self._names[rank]}: {error}",)
-            self.first_error = error
+    def error(self, index: int = 0) -> BaseException | None:
+        """The first error of a call, with its rank's name."""
+        if index not in self._first_errors:
+            return None
+        rank, error = self._first_errors[index]
+        if not isinstance(error, RPCError):
+            return error  # the caller's own stream has raised
+        if self.names[rank] not in str(error):
+            # Only the message. An error of its cause's class keeps the `args` of that cause.
+            vars(BaseException)["args"].__set__(error, (f"{self.names[rank]}: {error}",))
+        if _never_ran(error) and not all(_never_ran(each[index].error) for each in self.attempts):
+            kind = RPCStreamingError if self._is_stream else RPCRemoteError
+            error = kind(f"{error}; other ranks have run the call, so do not simply retry", error)
+            self._first_errors[index] = rank, error
+        return error
 
-    def _stop_surplus_items(self) -> None:
-        """A stream has as many rows as the first rank to end it had items."""
-        ranks = list(zip(self.attempts, self._inlets, strict=False))
-        ended = [(i.items_put, rank) for rank, (a, i) in enumerate(ranks) if a.state == "done"]
-        if not ended:
-            return
-        rows, shortest = min(ended)
-        if not self.is_in_trouble and any(inlet.items_put > rows for _, inlet in ranks):
-            message = (
-                f"{self._names[shortest]} ended the stream {self.call.method!r} after {rows} "
-                "items, and another rank went on; every rank must yield the same number"
-            )
-            self._fail(shortest, RPCStreamingError(message))
-            self._on_change(self, None)
-        for attempt, inlet in ranks:
-            if self.is_in_trouble and attempt.state != "done" and inlet.items_put >= rows:
-                attempt.channel.cancel(attempt)
+    def _on_step(self, rank: int, index: int) -> None:
+        attempt = self.attempts[rank][index]
+        if (error := attempt.error) is not None:
+            self.fail(rank, error, index)
+            if isinstance(error, RPCError) and self._channels[rank].make_error is not None:
+                self._on_lost(rank, error)
+            elif attempt.upload_ids and not attempt.has_failed_there and not self.is_suspect:
+                self.is_suspect = True  # the caller's own stream has raised
+                self.cancel()
+        self.ticket.notify()
 
 
-def _take_row(inlets: list[_RankInlet], _token: object) -> list[Any]:
-    row = [inlet.take() for inlet in inlets]
-    for item, inlet in zip(row, inlets, strict=True):
-        if item is NO_ITEM:
-            raise inlet.error or RPCEncodeError(f"an item of {inlet.method!r} cannot be read")
-    return row
+def _never_ran(error: BaseException | None) -> bool:
+    return error is not None and (invites_retry(error) or isinstance(error, RPCMethodNotFound))

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -27,9 +27,8 @@ class Child:
     pid: int | None = None
     #: Has its server stop, with so many seconds for running calls. None if it is not ours.
     drain: Callable[[float], object] | None = None
-    plain_methods: Collection[str] = ()
-    #: Set once its block has been left cleanly, if its teardown raised or had to be killed.
-    stop_error: RPCError | None = None
+    #: Set once its block has been left cleanly, if a teardown failed or a one-way call was lost.
+    stop_error: Exception | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +52,8 @@ class Recipe:
 class Launcher(ABC):
     #: Whether a member's replacement may start while that member still runs.
     can_overlap = True
+    #: How long the members' one-way calls may take at the end. None if they are not ours to stop.
+    grace: float | None = None
 
     @abstractmethod
     def start(self, name: str, index: int, size: int) -> AbstractAsyncContextManager[Child]:
@@ -81,6 +82,7 @@ class LocalLauncher(Launcher):
             raise ValueError(f"gpus_each must be a whole number, not {recipe.gpus_each!r}")
         self._recipe = replace(recipe, plan=recipe.plan.without_arguments())
         self._instructions = recipe.plan.instructions()
+        self.grace = recipe.plan.grace
         self._own_env = recipe.fix_env()
         self._cores = environment.count_cores()
         shared_env = recipe.env if isinstance(recipe.env, Mapping) else {}
@@ -100,10 +102,15 @@ class LocalLauncher(Launcher):
     async def start(self, name: str, index: int, size: int) -> AsyncIterator[Child]:
         heritage = replace(self._heritage, env=self._env_of(index, size))
         spawned = Spawned[Any](self._recipe.plan, self._instructions, name, lambda: heritage)
-        async with spawned._block:
-            child = Child(spawned._channel, spawned.pid, spawned._drain, spawned._plain_methods)
-            yield child
-        child.stop_error = spawned._reports.stop_error
+        child = None
+        try:
+            async with spawned._block:
+                child = Child(spawned._channel, spawned.pid, spawned._drain)
+                yield child
+        except RPCError as error:
+            if child is None:
+                raise
+            child.stop_error = error
 
     def close(self) -> None:
         self._instructions = {}  # with the arguments, which may be large
@@ -142,7 +149,13 @@ class Connector(Launcher):
 
     @asynccontextmanager
     async def start(self, name: str, index: int, size: int) -> AsyncIterator[Child]:
-        async with client_block(Address.parse(name), self._settings) as client:
-            channel = client._caller.channel
-            assert isinstance(channel, Channel)
-            yield Child(channel)
+        child = None
+        try:
+            async with client_block(Address.parse(name), self._settings) as client:
+                assert isinstance(client._caller.destination, Channel)
+                child = Child(client._caller.destination)
+                yield child
+        except RPCError as error:
+            if child is None:
+                raise
+            child.stop_error = error

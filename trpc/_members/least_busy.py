@@ -1,6 +1,7 @@
-"""Choosing whoever has the fewest calls in flight, in constant time."""
+"""Choosing whoever has the fewest calls in flight, in constant time if that one has room."""
 
 from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
 from typing import Generic, Protocol, TypeVar
 
 
@@ -20,7 +21,7 @@ class LeastBusy(Generic[T]):
 
     def __init__(self) -> None:
         self._buckets: defaultdict[int, OrderedDict[T, None]] = defaultdict(OrderedDict)
-        self._candidates: set[T] = set()
+        self._candidates: dict[T, None] = {}
         self._lowest = 0
 
     def __contains__(self, candidate: T) -> bool:
@@ -29,29 +30,35 @@ class LeastBusy(Generic[T]):
     def __len__(self) -> int:
         return len(self._candidates)
 
+    def __iter__(self) -> Iterator[T]:
+        return iter(list(self._candidates))
+
     def add(self, candidate: T) -> None:
         if not self._candidates or candidate.load < self._lowest:
             self._lowest = candidate.load
-        self._candidates.add(candidate)
+        self._candidates[candidate] = None
         self._buckets[candidate.load][candidate] = None
 
     def discard(self, candidate: T) -> None:
-        if candidate in self._candidates:
-            self._candidates.remove(candidate)
+        if self._candidates.pop(candidate, True) is None:
             del self._buckets[candidate.load][candidate]
             self._lowest = min((other.load for other in self._candidates), default=0)
 
-    def take(self) -> T | None:
-        """The least busy candidate, whose load now counts one more call."""
+    def find(self, has_room: Callable[[T], bool]) -> T | None:
+        """The least busy of the candidates that have room."""
         if not self._candidates:
             return None
-        bucket = self._buckets[self._lowest]
-        candidate = bucket.popitem(last=False)[0]
+        if has_room(first := next(iter(self._buckets[self._lowest]))):
+            return first
+        return min(filter(has_room, self._candidates), key=lambda each: each.load, default=None)
+
+    def charge(self, candidate: T) -> None:
+        """Count one more call for one of the candidates."""
+        del self._buckets[candidate.load][candidate]
         candidate.load += 1
         self._buckets[candidate.load][candidate] = None
-        if not bucket:
+        if not self._buckets[self._lowest]:
             self._lowest += 1
-        return candidate
 
     def release(self, candidate: T) -> None:
         candidate.load -= 1

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
-from .._codec import Encoder, Parcel, SharedBuffer
+from .._client import Encoded, Values
+from .._codec import Encoder, Parcel
 from .._errors import RPCEncodeError
 
 T = TypeVar("T")
@@ -25,42 +26,21 @@ def each(values: Iterable[T]) -> T:
     return cast(T, Each(values))
 
 
-class Shares(Parcel):
-    """To the client it is one parcel, which is as large as its parts together."""
-
-    __slots__ = ("_distinct", "parts")
-
-    def __init__(self, parts: Sequence[bytes | Parcel]) -> None:
-        self.parts = parts
-        self._distinct = list({id(part): part for part in parts}.values())
-        self.streams = [s for part in parts if isinstance(part, Parcel) for s in part.streams]
-
-    def __len__(self) -> int:
-        return sum(map(len, self._distinct))
-
-    def snapshot(self, share: Callable[[int], SharedBuffer | None] | None = None) -> None:
-        for part in self._distinct:
-            if isinstance(part, Parcel):
-                part.snapshot()
-
-
 def encode_shares(
-    encoder: Encoder,
-    size: int,
-    method: str,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    metadata: dict[str, Any] | None,
-    stream_types: tuple[type, ...],
-) -> Shares:
-    """Every rank's arguments are encoded before any are sent, so a bad call reaches no rank."""
+    encoder: Encoder, size: int, method: str, values: Values, stream_types: tuple[type, ...]
+) -> Encoded:
+    """Every rank's arguments are encoded before any are sent, so a bad call reaches no rank.
 
-    def encode(rank: int) -> bytes | Parcel:
+    Without `each`, there is one payload for them all.
+    """
+    args, kwargs, metadata = values
+
+    def encode(rank: int) -> tuple[bytes | Parcel, int]:
         def own(value: Any) -> Any:
             return value.values[rank] if type(value) is Each else value
 
         named = {name: own(value) for name, value in kwargs.items()}
-        return encoder.encode_arguments(method, map(own, args), named, metadata, stream_types)[0]
+        return encoder.encode_arguments(method, map(own, args), named, metadata, stream_types)
 
     counts = {len(value.values) for value in (*args, *kwargs.values()) if type(value) is Each}
     if wrong := counts - {size}:
@@ -68,18 +48,28 @@ def encode_shares(
             f"trpc.each was given {wrong.pop()} values in the call of {method!r}, and the group "
             f"has {size} ranks"
         )
-    shares = Shares([encode(rank) for rank in range(size)] if counts else [encode(0)] * size)
-    if len(set(map(id, shares.streams))) < len(shares.streams):
+    payloads, depths = zip(*map(encode, range(size if counts else 1)), strict=True)
+    encoded = Encoded(payloads, max(depths))
+    if len(set(map(id, encoded.streams))) < len(encoded.streams) * size // len(payloads):
         raise RPCEncodeError(
             f"cannot send the arguments of {method!r}: a stream can be read by only one rank; "
             "give each its own with trpc.each"
         )
-    return shares
+    return encoded
 
 
-def gather_shares(originals: dict[Any, Any], copies: Sequence[dict[Any, Any]]) -> dict[Any, Any]:
-    """Each rank's copy of the arguments, by place or by name, as one set of arguments again."""
-    return {
-        key: Each(copy[key] for copy in copies) if type(value) is Each else copies[0][key]
-        for key, value in originals.items()
+def copy_shares(
+    values: Values, encoded: Encoded, decode: Callable[[bytes | Parcel], Values]
+) -> Values:
+    """Each rank's copy of the arguments, as one set of arguments again."""
+    copies = [decode(payload) for payload in encoded.payloads]
+
+    def gather(original: Any, copied: Sequence[Any]) -> Any:
+        return Each(copied) if type(original) is Each else copied[0]
+
+    args = [gather(arg, [c.args[place] for c in copies]) for place, arg in enumerate(values.args)]
+    kwargs = {
+        name: gather(value, [c.kwargs[name] for c in copies])
+        for name, value in values.kwargs.items()
     }
+    return Values(args, kwargs, copies[0].metadata)

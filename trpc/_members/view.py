@@ -5,11 +5,12 @@ from functools import partial
 from typing import overload
 
 from .._client.delegate import Delegate
-from .._limits import check_count
+from .._limits import check_count, check_seconds
 from .._runtime import protected, run_on_loop, runtime_for_task
 from .._transport import Address
-from .member import Member, Supervisor
+from .member import Member
 from .pool import Pool
+from .supervisor import Supervisor
 
 
 class Members(Sequence[Member]):
@@ -45,14 +46,16 @@ class Members(Sequence[Member]):
         if owner.make_error is not None and not is_met():
             raise owner.make_error(may_have_run=False)
 
-    async def resize(self, size: int) -> None:
-        """Add members, or retire the last ones once they have finished their calls."""
+    async def resize(self, size: int, grace: float | None = None) -> None:
+        """Add members, or retire the last ones. Their calls are cancelled after `grace` seconds."""
         check_count("size", size)
-        await self._run_there("resize", partial(self._owned_pool("resize").resize, size))
+        check_seconds("grace", grace or 0)
+        await self._run_there("resize", partial(self._owned_pool("resize").resize, size, grace))
 
-    async def roll(self) -> None:
-        """Replace the members with new processes, one at a time. No call fails for it."""
-        await self._run_there("roll", self._owned_pool("roll").roll)
+    async def roll(self, grace: float | None = None) -> None:
+        """Replace the members one at a time. No call fails for it, unless it outlasts `grace`."""
+        check_seconds("grace", grace or 0)
+        await self._run_there("roll", partial(self._owned_pool("roll").roll, grace))
 
     def add(self, address: str) -> None:
         """Send calls to one more server, once it answers."""

@@ -13,11 +13,13 @@ from .messages import (
     DRAIN,
     END,
     ERROR,
+    HELD,
     HELLO,
     PING,
     PONG,
     QUEUED,
     RESULT,
+    WATCH,
     WELCOME,
     Failure,
     Mode,
@@ -36,6 +38,8 @@ class ClientSession(Session):
         self.calls: dict[int, int] = {}
         self.offer = Offer()
         self.pings = self.pongs = 0
+        #: The server's threads that run work for callers who have left. See `watch_threads`.
+        self.held_threads = 0
         self._stream_counts: dict[int, int] = {}
         self._next_id = 0
         self._greet(HELLO)
@@ -91,6 +95,10 @@ class ClientSession(Session):
         self.pings += 1
         return self.pings
 
+    def watch_threads(self) -> None:
+        """Have the server keep `held_threads` up to date."""
+        self.outbox.put([WATCH])
+
     def end_stream(self, id: int) -> None:
         if self.outgoing.pop(id, None) is not None:
             self.outbox.put_in_turn(id, [END, id])
@@ -105,7 +113,7 @@ class ClientSession(Session):
         if state in (CANCELLED, ENDED):
             # An END is how the server confirms a cancellation.
             self.dropped_replies += kind != END or state == ENDED
-            return events.Room() if state == CANCELLED else None
+            return events.Confirmed(id, kind == ERROR) if state == CANCELLED else None
         if kind not in CALL_STATES[state] or self.outbox.holds(id):
             raise ProtocolError(f"the reply to call {id} does not fit it")
         if state == Mode.STREAM or self._stream_counts:
@@ -122,7 +130,11 @@ class ClientSession(Session):
         if self.pongs == self.pings:
             raise ProtocolError("a ping was answered that was never sent")
         self.pongs += 1
-        return events.Pong()
+        return events.Status()
+
+    def _on_held(self, count: int) -> Event:
+        self.held_threads = count
+        return events.Status()
 
     def _on_result(self, id: int, body: bytes | None, data_size: int) -> Event | None:
         payload = self._inbox.take_payload(body, data_size, self.limits.max_message_size)
@@ -151,6 +163,7 @@ class ClientSession(Session):
     _readers: ClassVar[Readers] = Session._readers | {
         WELCOME: _on_welcome,
         PONG: _on_pong,
+        HELD: _on_held,
         RESULT: _on_result,
         END: _on_end,
         ERROR: _on_error,

@@ -58,6 +58,14 @@ class Cancel:
 
 
 @dataclass(slots=True)
+class Confirmed:
+    """The server has ended a call that we cancelled. That may make room."""
+
+    id: int
+    has_failed: bool
+
+
+@dataclass(slots=True)
 class Credit:
     id: int
 
@@ -76,8 +84,8 @@ class Queued:
 
 
 @dataclass(slots=True)
-class Pong:
-    """The server has answered a ping."""
+class Status:
+    """The server has answered a ping, or has said how many of its threads are held."""
 
 
 @dataclass(slots=True)
@@ -100,10 +108,11 @@ Event = (
     | End
     | Error
     | Cancel
+    | Confirmed
     | Credit
     | Room
     | Queued
-    | Pong
+    | Status
     | Drain
     | Goodbye
 )

@@ -32,6 +32,8 @@ DRAIN = 15
 QUEUED = 16
 PING = 17
 PONG = 18
+WATCH = 19
+HELD = 20
 
 _PAYLOAD = (bytes | None, int)  # the body, or None after a BULK; the size of the data
 _FAILURE = (str, str, str | None, bytes | None)
@@ -57,6 +59,8 @@ FIELDS: dict[int, tuple[Any, ...]] = {
     QUEUED: (int, bool),  # id, whether it now waits: for a thread, or if one-way for a place
     PING: (),
     PONG: (),
+    WATCH: (),
+    HELD: (int,),  # how many threads run work that nobody waits for
 }
 _SHAPES = {
     kind: set(product([int], *[get_args(field) or [field] for field in fields]))

@@ -47,6 +47,8 @@ class Outbox:
         self.copying = False
         # The ids whose large payloads `take` has read to the end. The driver empties it.
         self.read_ids: deque[int] = deque()
+        # Those whose payloads changed as they were read. The driver must withdraw them.
+        self.torn_ids: deque[int] = deque()
         self._carrier = carrier
         self._frames: list[tuple[bytes, SharedBuffer | None]] = []
         self.messages: list[list[Any]] = []
@@ -200,6 +202,7 @@ class Outbox:
             for _ in parcel.copy_into(shared.view):
                 self.copying = True
                 yield
+            yield from self._halt_if_torn(head, parcel)
         if shared is not None and self._carrier.carries(shared):
             if self.messages:
                 self._seal()
@@ -213,6 +216,15 @@ class Outbox:
             self._tail.append(chunk)
             self.put([CHUNK, len(chunk)], len(chunk))
             while self._chunk_bytes >= CHUNK_WINDOW:
+                yield
+        if self.messages:
+            self._seal()  # which copies the last chunk
+        yield from self._halt_if_torn(head, parcel)
+
+    def _halt_if_torn(self, head: _Queued, parcel: Parcel) -> Iterator[None]:
+        if parcel.has_changed():
+            self.torn_ids.append(head.message[1])
+            while True:
                 yield
 
     def _seal(self) -> None:

@@ -13,10 +13,12 @@ from .messages import (
     DRAIN,
     END,
     ERROR,
+    HELD,
     PING,
     PONG,
     QUEUED,
     RESULT,
+    WATCH,
     WELCOME,
     Failure,
     Mode,
@@ -35,6 +37,8 @@ class ServerSession(Session):
         self._highest_id = -1  # a call with a higher id reuses none
         self._held_bytes = [0, 0]  # small, large
         self._has_announced_drain = False
+        self._is_watched = False
+        self._held_threads = 0
 
     def welcome(self, offer: Offer) -> None:
         self._greet(WELCOME, *offer.to_fields())
@@ -47,6 +51,13 @@ class ServerSession(Session):
     def report_queued(self, id: int, is_queued: bool) -> None:
         if id in self.calls:
             self.outbox.put([QUEUED, id, is_queued])
+
+    def report_held_threads(self, count: int) -> bool:
+        """Returns whether there is a message to send. Only a client that has asked is told."""
+        self._held_threads = count
+        if self._is_watched:
+            self.outbox.put([HELD, count])
+        return self._is_watched
 
     def release_call(self, size: int) -> bool:
         self._held_bytes[size > LARGE] -= size
@@ -133,6 +144,11 @@ class ServerSession(Session):
         self.outbox.put([END, id])  # in place of the answer that was still on its way
         return events.Room()
 
+    def _on_watch(self) -> None:
+        self._is_watched = True
+        if self._held_threads:
+            self.report_held_threads(self._held_threads)
+
     def _on_ping(self) -> None:
         self.outbox.put([PONG])
 
@@ -144,4 +160,5 @@ class ServerSession(Session):
         CANCEL: _on_cancel,
         END: _on_end,
         PING: _on_ping,
+        WATCH: _on_watch,
     }

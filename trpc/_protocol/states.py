@@ -18,6 +18,7 @@ from .messages import (
     END,
     ERROR,
     GOODBYE,
+    HELD,
     HELLO,
     ITEM,
     ITEMS,
@@ -25,6 +26,7 @@ from .messages import (
     PONG,
     QUEUED,
     RESULT,
+    WATCH,
     WELCOME,
     Mode,
 )
@@ -33,8 +35,8 @@ ConnectionState = Literal[
     "awaiting hello", "serving", "awaiting welcome", "calling", "draining", "closed"
 ]
 _FROM_EITHER = (ITEM, ITEMS, END, CANCEL, CREDIT, ACK, BULK, CHUNK, ABANDON)
-_FROM_CLIENT = (*_FROM_EITHER, CALL, PING)
-_FROM_SERVER = (*_FROM_EITHER, RESULT, ERROR, QUEUED, PONG)
+_FROM_CLIENT = (*_FROM_EITHER, CALL, PING, WATCH)
+_FROM_SERVER = (*_FROM_EITHER, RESULT, ERROR, QUEUED, PONG, HELD)
 
 # By the message that arrives.
 CONNECTION: dict[ConnectionState, dict[int, ConnectionState]] = {

@@ -12,10 +12,11 @@ from .backends import (
     run_loop,
     runtime_for_task,
 )
-from .base import Nursery, Runtime, Task, Waiter, Watch
+from .base import Nursery, Runtime, Task, TaskBody, Waiter, Watch
 from .block import Block
 from .condition import Condition, Job
 from .interrupts import interruptible, protected
+from .line import Line
 from .threads import (
     ThreadJob,
     ThreadPool,
@@ -30,9 +31,11 @@ __all__ = [
     "Block",
     "Condition",
     "Job",
+    "Line",
     "Nursery",
     "Runtime",
     "Task",
+    "TaskBody",
     "ThreadJob",
     "ThreadPool",
     "Waiter",

@@ -33,6 +33,8 @@ class Block(Job[T]):
 
     #: Whether the body failed or was cancelled, or its exit was: nobody wants to wait long.
     is_hurried = False
+    #: What went wrong in an orderly stop. It is raised only if the body was left cleanly.
+    exit_error: Exception | None = None
     _is_entered = _is_started = _is_in_body = False
     _long_wait: anyio.CancelScope | None = None
 
@@ -94,6 +96,11 @@ class Block(Job[T]):
             await self._join(interruption)
             raise
         await self._join(error)
+        if error is None and self.exit_error is not None:
+            try:
+                raise self.exit_error
+            finally:
+                self.exit_error = None  # its traceback refers back here
 
     async def _join(self, error: BaseException | None) -> None:
         """If the owner has not ended by now, `error` has cut the wait for it short."""

@@ -16,7 +16,7 @@ import inspect
 import logging
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextvars import copy_context
 from functools import partial
 from threading import Thread, get_ident
@@ -26,7 +26,7 @@ import anyio
 
 from .._codec import Parcel
 from .._codec.copying import NoCheapCopy, copy_cheaply, copy_result, is_fresh_array
-from .._connection.base import COPIED_AT_ONCE, Connection
+from .._connection.base import Connection
 from .._connection.devices import wait_for_device
 from .._connection.failures import (
     describe,
@@ -39,13 +39,23 @@ from .._connection.failures import (
 from .._connection.outlet import Outlet
 from .._connection.stream import Inlet, Stream
 from .._errors import ProtocolError, RPCCancelled, RPCEncodeError, RPCOverloaded, RPCStreamingError
+from .._limits import COPIED_AT_ONCE
 from .._middleware import Request, run_chain
 from .._protocol import Code, Failure, Mode, ServerSession, events
-from .._runtime import Task, ThreadJob, interruptible, is_cancellation, portable_context, protected
+from .._runtime import (
+    Condition,
+    Task,
+    ThreadJob,
+    interruptible,
+    is_cancellation,
+    portable_context,
+    protected,
+)
 from .._served import served
 from .dispatcher import Dispatcher
 from .endpoints import Handler
 from .peer import Peer
+from .turn import Turn
 from .workers import Hold
 
 logger = logging.getLogger("trpc")
@@ -66,6 +76,7 @@ Outcome = bytes | Parcel | Failure | None
 _Transform = Callable[[Any], Any] | None
 
 CALLER_LEFT = Failure(Code.CANCELLED, "the caller has left")
+_STOPPED_EARLY = Failure(Code.CANCELLED, "the handler saw that its caller had left, and stopped")
 _NO_METADATA: dict[str, Any] = {}
 
 
@@ -93,7 +104,7 @@ def send_answer(
         if mode == Mode.ONE_WAY:
             text = outcome.traceback or outcome.message
             logger.error("the one-way call of %r failed: %s", method, text.rstrip())
-        if mode == Mode.ONE_WAY or outcome is CALLER_LEFT:
+        if outcome is CALLER_LEFT:
             session.send_end(id)
         else:
             session.send_error(id, outcome)
@@ -117,6 +128,13 @@ class ServerCall:
     inlets: tuple[Inlet, ...] = ()
     #: The batch that its handler waits for.
     batch: _OnAThread | None = None
+    #: For a one-way call that found the server full: its place in the line, and the wait there.
+    place: Condition | None = None
+    wait_for_place: Callable[[], Awaitable[None]] | None = None
+    #: For a group's call that every rank must run, since the others may wait for this one in a
+    #: collective. Its caller and its deadline can only ask it to stop.
+    turn: Turn | None = None
+    _is_asked_to_stop = False
     _hold: Hold | None = None
     _jobs: tuple[ThreadJob[Any], ...] = ()
     _is_queued = False
@@ -175,7 +193,21 @@ class ServerCall:
         """For any thread. Once this has said yes, the result may be incomplete, and is not sent."""
         if self.reason is None and (self.state != "answered" or self.time_left() <= 0):
             self.reason = self._reason_to_stop()
+        if self.reason is None and self.turn is not None:
+            if self.time_left() <= 0:
+                self.reason = self._expiry()
+            elif self._is_asked_to_stop:
+                self.reason = _STOPPED_EARLY
         return self.reason is not None
+
+    def on_cancel(self) -> None:
+        """Its caller has left."""
+        if self.turn is None:
+            return self.cancel(CALLER_LEFT)
+        self._is_asked_to_stop = True
+        if self._outlet is not None:
+            self._outlet.uses_all_credit = True
+        self._close_streams()
 
     def cancel(self, reason: Failure) -> None:
         if self._take("cancel"):
@@ -202,7 +234,7 @@ class ServerCall:
     async def run(self, task: Task) -> None:
         self.task = task
         served.set(self)
-        if self._deadline != math.inf:
+        if self._deadline != math.inf and self.turn is None:
             task.cancel_after(self.time_left(), self.dispatcher.settings.cancel_again_after)
         try:
             try:
@@ -230,7 +262,7 @@ class ServerCall:
             finally:  # a cancellation that came meanwhile is raised after the wait
                 self._answer(outcome)
         finally:
-            self.task = self.activity = None
+            self.task = self.activity = self.wait_for_place = None
             self._jobs = ()
 
     def _take(self, step: Step) -> bool:
@@ -239,6 +271,8 @@ class ServerCall:
         return state is not None
 
     async def _produce(self) -> Outcome:
+        if self.wait_for_place is not None and self.reason is None:
+            await self.wait_for_place()
         if (reason := self.reason or self._reason_to_stop()) is not None:
             return reason
         connection = self._connection
@@ -412,6 +446,8 @@ class ServerCall:
             self._answer(outcome)
             self.reason = CALLER_LEFT
         for job in self._jobs:
+            self.dispatcher.workers.note_held(job)
+        for job in self._jobs:
             await job.see_through(self.dispatcher.runtime)
             try:
                 job.result()
@@ -419,7 +455,7 @@ class ServerCall:
                 self._failure(error)  # which logs it
 
     def _encode(self, value: Any) -> Outcome:
-        if self.mode != Mode.UNARY or self.reason is not None:
+        if self.mode != Mode.UNARY or self.reason is not None or self._is_asked_to_stop:
             return None
         try:
             return self._connection.encoder.encode(value, self.handler.subject)
@@ -455,6 +491,8 @@ class ServerCall:
         if self._take("answer"):
             self._release_payload()
             self._close_streams()
+            if self.turn is not None:
+                self.turn.note_answer()
             if (goodbye := self.dispatcher.goodbye).code == Code.FAILED:
                 self._connection.session.say_goodbye(goodbye)  # it answers every call
             outcome = self.reason or outcome
@@ -480,7 +518,8 @@ class ServerCall:
         """A shutdown or a deadline that has come, even if the loop has not yet acted on it."""
         if self.dispatcher.is_past_grace() and not self.is_spared:
             return self._shutdown_reason()
-        return self._expiry() if self._deadline != math.inf and self.time_left() <= 0 else None
+        has_expired = self._deadline != math.inf and self.turn is None and self.time_left() <= 0
+        return self._expiry() if has_expired else None
 
     def _shutdown_reason(self) -> Failure:
         dispatcher = self.dispatcher

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from .._connection.failures import describe
 from .._options import ServerSettings
 from .._protocol import Code, Failure, Kind, Method, Mode, Offer
-from .._runtime import Condition, Nursery
+from .._runtime import Condition, Line, Nursery
 from .endpoints import Handler
 from .workers import Workers
 
@@ -35,6 +35,8 @@ class Dispatcher:
         self.handlers: dict[str, Handler] = {}
         self.workers = Workers(self.runtime, settings)
         self.batch_count = 0  # of the tasks that run a batch
+        #: The one-way calls that wait until the server is below max_calls.
+        self.waiting_for_place = Line()
         # These three are set at once by whoever stops the server, in any thread or in a signal
         # handler. So no call starts, or passes for finished, before the loop has acted on them.
         self.refusal: Failure | None = None  # the answer to every new call and client
@@ -67,7 +69,8 @@ class Dispatcher:
                 else f"{method!r} is not a stream (no generator); await it, or use remote()"
             )
             return describe(Code.STREAM, message, TypeError(message))
-        if live_calls >= (most := self.settings.limits.max_calls):
+        # A one-way call has nobody to try again, so it waits for a place.
+        if live_calls >= (most := self.settings.limits.max_calls) and mode != Mode.ONE_WAY:
             message = f"{self.address} refused {method!r}: it is at max_calls={most}"
             return Failure(Code.OVERLOADED, message)
         return handler

@@ -8,14 +8,17 @@ from functools import partial
 from .._connection.base import Connection
 from .._connection.stream import Inlet
 from .._errors import ProtocolError, RPCCancelled
-from .._protocol import Failure, Mode, ServerSession, events
-from .._runtime import Task
+from .._protocol import Code, Failure, Mode, ServerSession, events
+from .._runtime import Condition, Task
 from .._transport import Link
 from .call import CALLER_LEFT, ServerCall, send_answer
 from .dispatcher import Dispatcher
 from .peer import Peer
+from .turn import Turn
 
 logger = logging.getLogger("trpc")
+
+_LEFT_TOO_SOON = Failure(Code.REFUSED, "its client left while it waited for a place in max_calls")
 
 
 class ServerEnd(Connection[ServerSession]):
@@ -32,16 +35,21 @@ class ServerEnd(Connection[ServerSession]):
         self._calls: dict[int, ServerCall] = {}
         # The calls whose tasks have not yet taken their first step.
         self._starting: deque[ServerCall] = deque()
+        self._turn: Turn | None = None  # the last one
 
     def malformed(self, error: ProtocolError) -> Exception:
         return RPCCancelled(f"the client was dropped: {error}")
+
+    def report_held_threads(self) -> None:
+        if self.session.report_held_threads(self._dispatcher.workers.held_count):
+            self.flush_soon()
 
     def on_event(self, event: events.Event) -> Awaitable[None] | None:
         if type(event) is events.Call:
             return self._on_call(event)
         match event:
             case events.Cancel():
-                self._calls[event.id].cancel(CALLER_LEFT)
+                self._calls[event.id].on_cancel()
                 self.on_room()
             case events.End():
                 self.inlets.pop(event.id).end()
@@ -55,6 +63,7 @@ class ServerEnd(Connection[ServerSession]):
         super().on_ready()
         if self._dispatcher.refusal is None:
             self.session.welcome(self._dispatcher.offer())
+            self.report_held_threads()
         else:
             self.session.say_goodbye(self._dispatcher.refusal)
 
@@ -64,6 +73,8 @@ class ServerEnd(Connection[ServerSession]):
         for call in list(self._calls.values()):
             if call.mode != Mode.ONE_WAY:
                 call.cancel(CALLER_LEFT)
+            elif call.place is not None and call.place in self._dispatcher.waiting_for_place:
+                call.cancel(_LEFT_TOO_SOON)  # or clients that come and go could add them for ever
         self.peer._close()
         self._dispatcher.changed.notify()
 
@@ -71,6 +82,8 @@ class ServerEnd(Connection[ServerSession]):
         dispatcher = self._dispatcher
         handler = dispatcher.admit(arrival.method, arrival.mode, len(self._all_calls))
         if isinstance(handler, Failure):
+            if arrival.turn:
+                self._join_turn(arrival.turn).note_answer()
             self.session.release_call(len(arrival.payload))
             send_answer(self, arrival.id, arrival.method, arrival.mode, handler)
             return None
@@ -82,12 +95,38 @@ class ServerEnd(Connection[ServerSession]):
         if arrival.streams:
             ids = range(arrival.id + 1, arrival.id + 1 + arrival.streams)
             call.inlets = tuple(self._open_inlet(id, handler.name) for id in ids)
+        if arrival.turn and (handler.is_threaded or handler.batching):
+            call.turn = self._join_turn(arrival.turn)
+        if call.mode == Mode.ONE_WAY and (dispatcher.waiting_for_place or self._is_full()):
+            call.place = Condition()
+            call.wait_for_place = partial(self._wait_for_place, call.id, call.place)
+            dispatcher.waiting_for_place.join(call.place)
+            self.session.report_queued(call.id, True)
         self._all_calls[call] = None
         self._starting.append(call)
         # A one-way call outlives its connection.
         nursery = dispatcher.nursery if call.mode == Mode.ONE_WAY else self.nursery
         nursery.start(self._run_next_call, handler.task_name)
         return None
+
+    def _join_turn(self, size: int) -> Turn:
+        if self._turn is None or not self._turn.not_arrived:
+            self._turn = Turn(size)
+        self._turn.not_arrived -= 1
+        self._turn.changed.notify()
+        return self._turn
+
+    def _is_full(self) -> bool:
+        dispatcher = self._dispatcher
+        with_a_place = len(self._all_calls) - len(dispatcher.waiting_for_place)
+        return with_a_place >= dispatcher.settings.limits.max_calls
+
+    async def _wait_for_place(self, id: int, place: Condition) -> None:
+        line = self._dispatcher.waiting_for_place
+        await place.wait_for(lambda: line.is_first(place) and not self._is_full(), self.runtime)
+        line.leave(place)
+        self.session.report_queued(id, False)
+        self.flush_soon()
 
     async def _admit_after_the_others(self, arrival: events.Call) -> None:
         """Handlers start in the order of their calls, but trio shuffles new tasks.
@@ -108,6 +147,10 @@ class ServerEnd(Connection[ServerSession]):
             del self._all_calls[call]
             if self._calls.get(call.id) is call:  # its id is free from its answer on
                 del self._calls[call.id]
+            if line := self._dispatcher.waiting_for_place:
+                if call.place is not None:
+                    line.leave(call.place)
+                line.notify_first()
             if self._dispatcher.refusal is not None:
                 self._dispatcher.changed.notify()
 

@@ -53,6 +53,7 @@ class Server:
         self._numbers = count(1)
         self._error: BaseException | None = None
         self._is_closed = False
+        self._dispatcher.workers.on_held = self._report_held_threads
         self._offer(reflection_handlers(self._dispatcher, self._calls, self.shutdown_nowait))
 
     def __repr__(self) -> str:
@@ -125,6 +126,10 @@ class Server:
     def _connections(self) -> list[ServerEnd]:
         """Those that are past the transport's greeting, and still open."""
         return [end for end in list(self._ends) if not end.is_closed]
+
+    def _report_held_threads(self) -> None:
+        for end in self._ends:
+            end.report_held_threads()
 
     def _accept(self, link: Link) -> None:
         number = next(self._numbers)

@@ -54,6 +54,9 @@ class Workers:
         self._queues: OrderedDict[object, OrderedDict[Condition, None]] = OrderedDict()
         self._functions: dict[ThreadJob[Any], Served | None] = {}
         self._batches: dict[ThreadJob[Any], str] = {}  # the functions that are batches, with names
+        self._held: set[ThreadJob[Any]] = set()  # the functions that nobody waits for
+        #: Called when `held_count` has changed.
+        self.on_held: Callable[[], None] = lambda: None
         self._generators: dict[ThreadJob[Any], threading.Thread] = {}
         self._ending: list[threading.Thread] = []  # of generators that have returned
         self._has_warned = self._is_closed = False
@@ -63,6 +66,21 @@ class Workers:
     @property
     def are_all_busy(self) -> bool:
         return not self._free
+
+    @property
+    def held_count(self) -> int:
+        return len(self._held)
+
+    def note_held(self, job: ThreadJob[Any]) -> None:
+        """Nobody waits for this job any more. A thread cannot be interrupted, so it runs on."""
+        if job in self._functions and job not in self._held:
+            self._held.add(job)
+            self.on_held()
+
+    def note_batch_held(self, thread: threading.Thread | None) -> None:
+        for job in self._batches:
+            if thread is not None and job.thread is thread:
+                self.note_held(job)
 
     def adopt(self, one_thread: OneThread | None, torch_modes: TorchModes) -> None:
         """Before the first call: what the service's factory has left for its handlers."""
@@ -167,6 +185,9 @@ class Workers:
 
     def _end_function(self, job: ThreadJob[Any]) -> None:
         del self._functions[job]
+        if job in self._held:
+            self._held.remove(job)
+            self.on_held()
         job.finish()
         self.release()
 

@@ -66,7 +66,7 @@ class _Child:
                 plan["address"],
                 options | {"middleware": middleware},
                 plan["grace"],
-                partial(self._report_and_obey, plan["one_thread"]),
+                self._report_and_obey,
                 one_thread=plan["one_thread"],
                 on_closed=lambda server: self._report(reports.closed(server)),
             )
@@ -84,10 +84,10 @@ class _Child:
         with self._sending:
             self._parent.sendall(message)
 
-    async def _report_and_obey(self, one_thread: bool, server: Server) -> None:
+    async def _report_and_obey(self, server: Server) -> None:
         """Each order is a grace with which to stop. The end of the orders leaves none."""
         self._server = server
-        self._report(reports.ready(server, one_thread))
+        self._report(reports.ready(server))
         with suppress(ConnectionError):
             while True:
                 server.shutdown_nowait(await control.receive(current_runtime(), self._parent))

@@ -6,8 +6,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 
+import anyio
+
 from .._blocking.client_block import ClientBlock
 from .._client import Caller, Channel, Client
+from .._client.channel import HURRIED_GOODBYE
 from .._limits import check_seconds
 from .._runtime import Block, Nursery, Task
 from .._transport import Address
@@ -16,9 +19,8 @@ from .._transport.binding import remove_if_stale
 from . import control
 from .heritage import Heritage
 from .plan import ChildOptions, Plan, make_plan
-from .probe import Probe
 from .process import ChildProcess
-from .reports import SHORTEST_GRACE, Reports
+from .reports import SHORTEST_GRACE, Reports, first_of
 
 AsyncClient = TypeVar("AsyncClient")
 Service = TypeVar("Service")
@@ -46,7 +48,6 @@ class Spawned(ClientBlock[AsyncClient]):
         self._name = name
         self._make_heritage = make_heritage
         self._process: ChildProcess | None = None
-        self._plain_methods: list[str] = []
 
     @property
     def pid(self) -> int:
@@ -82,7 +83,7 @@ class Spawned(ClientBlock[AsyncClient]):
         try:
             nursery.start(partial(self._read_reports, process), f"reports of {self._name}")
             await self._send_instructions(process, heritage)
-            address, self._plain_methods = await reports.wait_ready()
+            address = await reports.wait_ready()
             ask_if_dead = partial(self._ask_if_dead, process)
             channel = Channel(nursery, Address.parse(address), self._plan.client, ask_if_dead)
             self._channel = channel
@@ -91,9 +92,9 @@ class Spawned(ClientBlock[AsyncClient]):
             if channel.make_error is not None and not channel.statistics().connections_made:
                 raise channel.make_error(may_have_run=False)
             block.started(Client(Caller(channel)), channel.close, channel.on_crash)
-            await channel.changed.wait_for(lambda: channel.state == "closed", runtime)
+            dropped = await channel.finish(block, self._plan.grace)
             await self._stop_with_block(block, process)
-            self._stop_error = self._stop_error or reports.stop_error
+            block.exit_error = first_of(reports.stop_error, dropped)
         finally:
             try:
                 process.kill()
@@ -136,7 +137,7 @@ class Spawned(ClientBlock[AsyncClient]):
     def _begin_stop(self, process: ChildProcess, grace: float) -> None:
         if not hasattr(self, "_channel"):  # it is still starting, and has no calls
             process.kill()
-        elif self._channel.state != "closed":
+        elif self._channel.is_open:
             stop = partial(self._stop_within, process, grace)
             self._channel.nursery.start(stop, f"stop of {self._name}")
 
@@ -144,7 +145,8 @@ class Spawned(ClientBlock[AsyncClient]):
         channel, runtime = self._channel, process.runtime
         end_of_grace = runtime.now() + grace
         if channel.statistics().calls_in_flight:  # they must arrive before the order to stop
-            await channel.changed.wait_for(Probe(channel).has_ended, runtime, grace)
+            with anyio.move_on_after(grace):
+                await channel.wait_received()
         grace = max(end_of_grace - runtime.now(), 0)
         self._drain(grace)
         await self._reports.wait_stop(grace)
@@ -156,7 +158,7 @@ class Spawned(ClientBlock[AsyncClient]):
 
     async def _stop_with_block(self, block: Block[Client], process: ChildProcess) -> None:
         """Let the client close and the child exit. Each gets little time in a hurried block."""
-        await block.wait_unless_hurried(self._channel.wait_closed, None, SHORTEST_GRACE / 2)
+        await block.wait_unless_hurried(self._channel.wait_closed, None, HURRIED_GOODBYE)
         process.ask_to_stop()
         await block.wait_unless_hurried(self._reports.wait_stop, None, SHORTEST_GRACE)
 
@@ -186,8 +188,8 @@ def spawn(
     to the environment, and `name` is what errors call the child. `service` is as in `connect`, and
     by default the factory's class.
 
-    `grace` is how long running calls have after a SIGTERM, and how long the child's teardown has.
-    If the teardown raises, or has to be killed, a block that is left cleanly raises that.
+    `grace` is how long running calls have after a SIGTERM. At the block's end, the one-way calls
+    get as long, and then so does the child's teardown. If either fails, a clean exit raises that.
 
     With `one_thread`, the factory and every plain handler run on one thread that has no event loop.
     With `forward_logs`, the child's log records go to this process's `logging` as well.

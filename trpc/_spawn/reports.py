@@ -32,10 +32,8 @@ _NESTED_LOOP = (
 )
 
 
-def ready(server: Server, one_thread: bool) -> list[Any]:
-    """With the methods that share the one thread, if there is one."""
-    handlers = server._dispatcher.handlers.values()
-    return ["ready", server.address, [h.name for h in handlers if h.is_threaded and one_thread]]
+def ready(server: Server) -> list[Any]:
+    return ["ready", server.address]
 
 
 def closed(server: Server) -> list[Any]:
@@ -55,6 +53,14 @@ def failed(error: BaseException, server: Server | None) -> list[Any]:
     if isinstance(error, RuntimeError) and any(words in message for words in _NESTED_LOOP):
         message += "; a factory that runs an event loop of its own needs one_thread=True"
     return ["failed", *describe(Code.RAISED, message, error)]
+
+
+def first_of(*errors: Exception | None) -> Exception | None:
+    """The error that a block raises for several, with the others as its notes."""
+    raised = [error for error in errors if error is not None]
+    for other in raised[1:]:
+        raised[0].add_note(f"Also: {other}")
+    return raised[0] if raised else None
 
 
 class Reports:
@@ -102,15 +108,15 @@ class Reports:
             self._stop_error = RPCConnectionLost(message, ChildProcessError(message))
         self._changed.notify()
 
-    async def wait_ready(self) -> tuple[str, list[str]]:
-        """The address and the methods that `ready` gave. Raises if the child failed to start."""
+    async def wait_ready(self) -> str:
+        """The child's address. Raises if the child failed to start."""
         await self._changed.wait_for(lambda: self._start or self.end, self._runtime)
         if self._start is None:
             message = f"{self._name} {self.end} while it started"
             raise RPCConnectionLost(message, ChildProcessError(message), may_have_run=False)
         if self._start[0] == "failed":
             raise self._error_of(self._start, "failed to start")
-        return self._start[1], self._start[2]
+        return str(self._start[1])
 
     async def wait_end(self) -> None:
         await self._changed.wait_for(lambda: self.end, self._runtime)

@@ -270,11 +270,11 @@ def test_close_delivers_one_way_futures_that_were_not_yet_sent(calls, size):
         journal.block("arrived", calls)
 
 
-def test_close_logs_the_one_way_futures_that_it_cannot_send(make_address, caplog):
-    with trpc.RPCClient(make_address("unix"), close_timeout=0.01) as client:
-        future = client.note().remote_future(need_response=False)
-    assert type(future.exception()) is trpc.RPCCancelled
-    assert "1 one-way calls" in caplog.text
+def test_close_raises_for_the_one_way_futures_that_it_cannot_send(make_address):
+    with pytest.raises(trpc.RPCCancelled, match="1 one-way call was not taken up"):
+        with trpc.RPCClient(make_address("unix"), connect_timeout=0.2) as client:
+            future = client.note().remote_future(need_response=False)
+    assert type(future.exception()) is trpc.RPCConnectionLost
 
 
 def test_a_client_has_three_names_of_its_own_and_brackets_reach_past_them():

@@ -30,6 +30,7 @@ def bits(tensor):
 
 
 def assert_same(arrived, tensor):
+    tensor = tensor if tensor.is_leaf else tensor.detach()
     for fact in ("__class__", "dtype", "shape", "requires_grad"):
         assert getattr(arrived, fact) == getattr(tensor, fact)
     assert bits(arrived) == bits(tensor)

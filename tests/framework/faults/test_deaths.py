@@ -52,7 +52,8 @@ async def test_a_server_killed_while_calls_wait_fails_them_and_the_next(
         assert (str(following), following.may_have_run) == (str(lost), False)
         assert trpc.connection(client).state == "lost"
     # With that close_timeout, a close that waited for the dead server would not have come here.
-    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    [warning] = [record for record in caplog.records if record.levelno >= logging.WARNING]
+    assert warning.getMessage().startswith("the one-way call of 'wait_for' may be lost")
 
 
 def test_a_server_killed_while_idle_fails_the_next_call(remote_address, processes):

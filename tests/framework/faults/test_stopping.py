@@ -117,7 +117,8 @@ def test_a_client_that_ignores_the_goodbye_cannot_hold_up_the_servers_close(remo
     assert "is dropped" in caplog.text
 
 
-def test_a_server_that_reads_nothing_cannot_hold_up_the_clients_close(remote_address, caplog):
+def test_a_server_that_reads_nothing_cannot_hold_up_the_clients_close(remote_address, monkeypatch):
+    monkeypatch.setattr("trpc._client.destination._DELIVERY_PATIENCE", 0.05)
     listener, address = listen(remote_address)
     with listener, trpc.RPCClient(address, close_timeout=0.05, heartbeat_timeout=3600) as client:
         with RawPeer(address, listener.accept()[0]) as deaf:
@@ -125,8 +126,8 @@ def test_a_server_that_reads_nothing_cannot_hold_up_the_clients_close(remote_add
             deaf.send([WELCOME, "trpc", 2, {}, {}, 1, 1])
             for _ in range(30):
                 client.note(bytes(500_000)).remote(need_response=False)
-            client.close()
-    assert "30 one-way calls" in caplog.text
+            with pytest.raises(trpc.RPCCancelled, match="30 one-way calls were not taken up"):
+                client.close()
 
 
 @pytest.mark.parametrize("grace", [-1, float("nan"), "5", None])

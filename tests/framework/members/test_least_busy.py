@@ -9,7 +9,7 @@ class Candidate:
 
 
 @given(st.lists(st.tuples(st.sampled_from("addtttrx"), st.integers(0, 3)), max_size=60))
-def test_it_always_takes_a_candidate_with_the_lowest_load(steps):
+def test_it_always_finds_the_least_busy_of_those_that_have_room(steps):
     chooser, candidates, present = LeastBusy(), [Candidate() for _ in range(4)], set()
     for step, number in steps:
         candidate = candidates[number]
@@ -21,10 +21,11 @@ def test_it_always_takes_a_candidate_with_the_lowest_load(steps):
             present.discard(candidate)
         elif step == "r" and candidate.load:
             chooser.release(candidate)
-        elif step == "t" and present:
-            lowest = min(other.load for other in present)
-            taken = chooser.take()
-            assert taken in present
-            assert taken.load == lowest + 1
         elif step == "t":
-            assert chooser.take() is None
+            with_room = present - {candidate}
+            found = chooser.find(with_room.__contains__)
+            assert (found is None) == (not with_room)
+            if found is not None:
+                assert found in with_room
+                assert found.load == min(other.load for other in with_room)
+                chooser.charge(found)

@@ -132,7 +132,7 @@ def test_a_call_that_moves_keeps_its_large_arguments_and_passes_the_middleware_o
 
 
 async def test_a_member_whose_server_has_failed_is_replaced_although_it_never_exits(monkeypatch):
-    monkeypatch.setattr(sys.modules["trpc._members.pool"], "_LONGEST_ABSENCE", 0.01)
+    monkeypatch.setattr(sys.modules["trpc._members.keeper"], "_LONGEST_ABSENCE", 0.01)
     monkeypatch.setattr("trpc._spawn.reports._LEEWAY", 0)
     async with trpc.pool(Replica, 1, grace=0, thread_timeout=0, close_timeout=0.2) as pool:
         first = await pool.pid()
@@ -375,7 +375,9 @@ async def test_a_pool_of_addresses_follows_its_servers_and_owns_none(backend, ma
                 assert [(member.address, member.pid) for member in members] == [
                     (b, None),
                     (c, None),
+                    (a, None),
                 ]
+                assert members[2].state == "draining"
                 assert await names_of(pool) == {"c"}
                 await first.note("go")
             assert running == ["go"]

@@ -117,6 +117,8 @@ def converse():
             calls.cancel(5),
         ],
         calls.ping,
+        calls.watch_threads,
+        lambda: answers.report_held_threads(1),
         lambda: calls.start_call("turn", b"1", 0, window=1, turn=2),
         lambda: answers.report_queued(6, True),
         lambda: answers.announce_drain(Failure("refused", "draining")),

@@ -60,7 +60,7 @@ def test_a_ping_is_answered_behind_a_large_call_although_no_slot_is_free():
         assert not server.session.calls or not client.session.outbox.holds(0)
         assert exchange(client, server)
     assert [event[0] for event in server.take_events()] == ["call"]
-    assert client.take_events() == [("pong",)]
+    assert client.take_events() == [("status",)]
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ def test_a_reply_to_an_unknown_finished_or_cancelled_call_is_dropped_and_counted
         [END, 71],
         [ERROR, 72, Code.RAISED, "", None, None],
     )
-    assert client.take_events() == [("result", finished, b"first")]
+    assert client.take_events() == [("result", finished, b"first"), ("confirmed", cancelled, False)]
     assert (client.session.dropped_replies, client.session.calls) == (5, {})
 
 

@@ -1,0 +1,124 @@
+"""What one process of a pool runs, and whether it has room for more."""
+
+from collections import Counter
+
+from .._client import Attempt, Channel
+from .._protocol import Kind, Mode
+
+# The kinds of room that have a bound of their own. A batched method's room is its name.
+_THREAD, _STREAM_THREAD, _TASK = 0, 1, 2
+Room = int | str
+
+
+class Seat:
+    """An attempt's place: first in the pool's queue, and then on a member."""
+
+    replica: "Replica | None" = None
+    room: Room = _TASK
+    is_abandoned = False
+
+    def __init__(self, attempt: Attempt, number: int, *, is_suspect: bool) -> None:
+        """Numbers follow the calls' arrival. A suspect was running when a member died."""
+        self.attempt = attempt
+        self.request = attempt.request
+        self.number = number
+        self.is_suspect = is_suspect
+
+
+class Replica:
+    """It counts a call until the server has ended it, even if its caller has left long before."""
+
+    def __init__(self, channel: Channel, max_calls: float) -> None:
+        """`max_calls` bounds those that are no streams."""
+        self.channel = channel
+        self.seats: dict[Seat, None] = {}
+        self.load = 0
+        #: Parts of the load: streams that are read, and whatever runs for callers who have left.
+        self.streams = self.abandoned = 0
+        self._abandoned_threads = 0
+        self.has_suspect = False
+        self.has_answered = False
+        self.busy_since = 0.0
+        #: Whether its keeper must be woken when a count changes. Mostly a timer wakes it.
+        self.is_watched = False
+        self._max_calls = max_calls
+        self._used: Counter[Room] = Counter()
+
+    def can_start(self, seat: Seat) -> bool:
+        channel, request = self.channel, seat.request
+        end = channel.end
+        if end is None or channel.state != "ready" or channel.backlog.count:
+            return False
+        if not end.can_send(seat.attempt.size) or (seat.is_suspect and self.has_suspect):
+            return False
+        if request.mode != Mode.STREAM and self.load - self.streams >= self._max_calls:
+            return False
+        room, size = self._room_for(request.method)
+        return self._used[room] < size and self.load < end.session.limits.max_calls
+
+    def add(self, seat: Seat) -> None:
+        """`load` itself is for `LeastBusy` to change."""
+        if not self.seats:
+            self.busy_since = self.channel.runtime.now()
+        self.seats[seat] = None
+        seat.replica, (seat.room, _) = self, self._room_for(seat.request.method)
+        self._used[seat.room] += 1
+        self.streams += seat.request.mode == Mode.STREAM
+        self.has_suspect |= seat.is_suspect
+        self.notify()
+
+    def remove(self, seat: Seat) -> None:
+        del self.seats[seat]
+        self._used[seat.room] -= 1
+        if seat.is_abandoned:
+            self.abandoned -= 1
+            self._abandoned_threads -= seat.room == _THREAD
+        else:
+            self.streams -= seat.request.mode == Mode.STREAM
+        self.clear_suspect(seat)
+        self.notify()
+
+    def abandon(self, seat: Seat) -> None:
+        seat.is_abandoned = True
+        self.abandoned += 1
+        self._abandoned_threads += seat.room == _THREAD
+        self.streams -= seat.request.mode == Mode.STREAM
+        self.notify()
+
+    def has_only_abandoned_work(self) -> bool:
+        end = self.channel.end
+        has_any = self.abandoned or (end is not None and end.session.held_threads)
+        return self.load == self.abandoned and bool(has_any)
+
+    def clear_suspect(self, seat: Seat) -> None:
+        if seat.is_suspect:
+            self.has_suspect = seat.is_suspect = False
+
+    def notify(self) -> None:
+        if self.is_watched:
+            self.channel.changed.notify()
+
+    def is_stuck(self) -> bool:
+        """Whether every thread is held by a call that was cancelled."""
+        end = self.channel.end
+        return end is not None and end.session.held_threads >= end.session.offer.threads
+
+    def silent_for(self, now: float) -> float:
+        end = self.channel.end
+        return now - max(self.busy_since, end.heard_at if end else 0) if self.load else 0
+
+    def _room_for(self, name: str) -> tuple[Room, float]:
+        """Which room a method's calls take, and how many it holds."""
+        assert self.channel.end is not None
+        session = self.channel.end.session
+        method = session.offer.method(name)
+        if method.kind == Kind.FUNCTION:
+            # Threads that were left behind by other clients' calls, or by calls that have answers.
+            others = max(session.held_threads - self._abandoned_threads, 0)
+            return _THREAD, session.offer.threads - others
+        if method.kind == Kind.BATCHED:
+            is_blocked = session.held_threads >= session.offer.threads
+            return name, 0 if is_blocked else 2 * method.batch_size  # one runs, and one is next
+        if method.kind == Kind.GENERATOR:
+            return _STREAM_THREAD, session.offer.stream_threads
+        return _TASK, session.limits.max_in_flight
