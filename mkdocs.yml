@@ -26,7 +26,8 @@ nav:
       - how-to/own-types.md
       - how-to/threads-and-notebooks.md
       - how-to/spawn.md
-      - how-to/pools-and-groups.md
+      - how-to/pools.md
+      - how-to/groups.md
       - how-to/map.md
       - how-to/batch-calls.md
       - how-to/typed-clients.md
