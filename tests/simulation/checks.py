@@ -23,6 +23,7 @@ def check(schedule, ledger):
     ledger.expect(ledger.faults_seen == ledger.faults_raised, "faults surface", seen)
     _check_answers(ledger)
     _check_order(schedule, ledger)
+    _check_one_way_calls(schedule, ledger)
     for batch in ledger.batches:
         _check_batch(schedule, ledger, batch)
     for call, history in zip(schedule.calls, ledger.calls, strict=True):
@@ -51,6 +52,32 @@ def _check_order(schedule, ledger):
         sends = [place for _, place, _ in starts]
         numbers = [number for _, _, number in starts]
         ledger.expect(sends == sorted(sends), "order of starts", f"they started as {numbers}")
+
+
+def _check_one_way_calls(schedule, ledger):
+    """One that was accepted runs, or else the client's exit or its log counts it."""
+    is_disturbed = ledger.cuts or len(ledger.lives) > 1
+    missing = 0
+    for client, left in ledger.left.items():
+        made = [
+            (call, history)
+            for call, history in zip(schedule.calls, ledger.calls, strict=True)
+            if call.client == client and call.kind == "one-way"
+        ]
+        dropped = ledger.dropped[client]
+        ledger.expect(dropped <= len(made), "one-way", f"{dropped} of {len(made)} were dropped")
+        needless = dropped > sum(history.outcome != "result" for _, history in made)
+        ledger.expect(is_disturbed or not needless, "one-way", "a live server's were dropped")
+        # A server that has taken a call up may still end before the call starts.
+        ends_later = any(life.ending and life.end_of_grace >= left for life in ledger.lives)
+        if client not in ledger.crashed and not ends_later and not schedule.server_patience:
+            missing += sum(
+                history.outcome == "result" and not history.runs and call.timeout is None
+                for call, history in made
+            )
+    counted = ledger.dropped.total() + ledger.logged_as_lost
+    is_counted = missing <= counted or ledger.faults_raised
+    ledger.expect(is_counted, "one-way", f"{missing} never ran, and {counted} were reported")
 
 
 def _check_batch(schedule, ledger, batch):
@@ -115,7 +142,7 @@ class _CallCheck:
         call, history, run = self.call, self.history, self.run
         if self.is_one_way:
             is_disturbed = self.ledger.cuts or len(self.ledger.lives) > 1 or self.has_crashed
-            may_be_dropped = is_disturbed or call.timeout is not None or self._may_be_refused()
+            may_be_dropped = is_disturbed or call.timeout is not None
             self.expect(run or may_be_dropped, "one-way", "it was accepted, and never ran")
             return
         self.expect(run and run.how == "returned", "values", "it succeeded, unlike its handler")
@@ -196,7 +223,8 @@ class _CallCheck:
         return limit == SMALL_MESSAGE_LIMIT < size
 
     def _may_be_refused(self):
-        return "max_calls" in self.schedule.server_options
+        """A full server makes a one-way call wait instead."""
+        return "max_calls" in self.schedule.server_options and not self.is_one_way
 
     def _check_handler(self, run):
         history, life = self.history, self.ledger.lives[run.life]

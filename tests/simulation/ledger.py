@@ -75,6 +75,9 @@ class Ledger:
         self.lives = []
         self.cuts = []
         self.closed = {}  # when each client was
+        self.left = {}  # when each client's block ended
+        self.dropped = Counter()  # the one-way calls that each client's exit said it had dropped
+        self.logged_as_lost = 0
         self.crashed = set()  # the clients that were closed by a crash
         # Each Ctrl-C and each crash must reach the program, once.
         self.faults_raised = self.faults_seen = 0

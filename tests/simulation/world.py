@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import re
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -30,13 +31,13 @@ def play(schedule):
     """Returns the ledger. The same schedule gives the same one."""
     ledger = Ledger(schedule)
     world = _World(schedule, ledger)
-    with _repeatable(schedule.seed), _tapped(ledger), world.faults.watching():
+    with repeatable(schedule.seed), _tapped(ledger), world.faults.watching():
         trio.run(world.run, clock=trio.testing.MockClock(autojump_threshold=0))
     return ledger
 
 
 @contextmanager
-def _repeatable(seed):
+def repeatable(seed):
     """trio shuffles its tasks, and the collector runs finalizers whenever it likes."""
     trio_scheduler._r.seed(seed)
     trio_scheduler._ALLOW_DETERMINISTIC_SCHEDULING = True
@@ -62,6 +63,7 @@ def _tapped(ledger):
         # The error of a handler whose caller has left: its own, or that of an item too large.
         planned = (Planned, GaveUp, trpc.RPCEncodeError)
         is_planned = record.exc_info and isinstance(record.exc_info[1], planned)
+        ledger.logged_as_lost += count_lost(record)
         is_expected = is_planned or record.msg.startswith(_EXPECTED_LOGS)
         ledger.expect(is_expected, "quiet log", f"{record.getMessage()} {record.exc_info}")
         return False
@@ -75,7 +77,18 @@ def _tapped(ledger):
         logger.removeFilter(note_log)
 
 
-async def _let_pass(steps):
+def count_lost(record):
+    """How many one-way calls a log record reports as lost."""
+    found = re.match(r"the one-way call of '\w+'(?: and (\d+) more)? may be", record.getMessage())
+    return 1 + int(found[1] or 0) if found else 0
+
+
+def count_dropped(error):
+    """How many one-way calls the RPCCancelled of a clean exit reports."""
+    return int(re.match(r"(\d+) one-way call", str(error))[1])
+
+
+async def let_pass(steps):
     for _ in range(steps):
         await trio.lowlevel.checkpoint()
 
@@ -144,7 +157,7 @@ class _World:
             for event in schedule.events:
                 if event.at * TICK > trio.current_time():
                     await trio.sleep_until(event.at * TICK)
-                await _let_pass(event.steps)
+                await let_pass(event.steps)
                 match event.what:
                     case "call":
                         call, scope = schedule.calls[event.whom], scopes[event.whom]
@@ -179,11 +192,15 @@ class _World:
         middleware = [retry_once] * schedule.client_retries
         middleware += [client_middleware(self._ledger)] * schedule.client_middleware
         options = schedule.client_options[number] | {"middleware": middleware}
-        with self._surviving_faults():
-            async with trpc.connect(self._network.address, **options) as client:
-                self._clients[number] = client
-                task_status.started()
-                await self._closers[number].wait()
+        try:
+            with self._surviving_faults():
+                async with trpc.connect(self._network.address, **options) as client:
+                    self._clients[number] = client
+                    task_status.started()
+                    await self._closers[number].wait()
+        except trpc.RPCCancelled as error:
+            self._ledger.dropped[number] = count_dropped(error)
+        self._ledger.left[number] = trio.current_time()
 
     @enable_ki_protection
     async def _serve_each_life(self):
@@ -218,7 +235,7 @@ class _World:
 
     async def _live_and_end(self, life, server, scope):
         await pause(life.length)
-        await _let_pass(life.steps)
+        await let_pass(life.steps)
         lifetime = self._ledger.lives[-1]
         if lifetime.ending == "crash":
             await trio.sleep_forever()  # its block is about to cancel us
