@@ -1,4 +1,4 @@
-"""Pools, groups, maps and batches, beside Ray, Ray Serve, Monarch and ProcessPoolExecutor.
+"""Pools, groups, maps, frames and batches, beside Ray, Ray Serve, Monarch and ProcessPoolExecutor.
 
 python -m benchmarks.processes [--workloads NAME ...] [--seconds S] [--repeats N]
 
@@ -104,6 +104,24 @@ async def trpc_calls(block: Any, method: str, count: int = 1) -> AsyncIterator[W
         yield callers(count, partial(client[method], SMALL))
 
 
+def large_array() -> Any:
+    import numpy as np
+
+    return np.random.default_rng(0).random((1_250_000, 10))  # 100 MB
+
+
+def large_frame() -> Any:
+    import pandas as pd
+
+    return pd.DataFrame(large_array()).astype({0: "int64", 5: "int64"})
+
+
+@asynccontextmanager
+async def trpc_echo(make: Callable[[], object]) -> AsyncIterator[Work]:
+    async with trpc.spawn(Echo) as client:
+        yield callers(1, partial(client.echo, make()))
+
+
 @asynccontextmanager
 async def trpc_map() -> AsyncIterator[Work]:
     async def map_once() -> None:
@@ -173,7 +191,7 @@ async def choosing(size: int) -> AsyncIterator[Work]:
 
 
 @contextmanager
-def ray_cluster() -> Iterator[Any]:
+def ray_cluster(store_size: int = 200 << 20) -> Iterator[Any]:
     import ray
 
     with tempfile.TemporaryDirectory(prefix="ray") as folder:
@@ -183,7 +201,7 @@ def ray_cluster() -> Iterator[Any]:
             include_dashboard=False,
             log_to_driver=False,
             logging_level=logging.ERROR,
-            object_store_memory=200 << 20,
+            object_store_memory=store_size,
             _node_ip_address="127.0.0.1",
             _temp_dir=folder,
         )
@@ -232,6 +250,14 @@ async def ray_group() -> AsyncIterator[Work]:
     with ray_cluster() as ray:
         actors = ray_actors(ray)
         yield blocking(lambda: ray.get([actor.echo.remote(SMALL) for actor in actors]))
+
+
+@asynccontextmanager
+async def ray_frame() -> AsyncIterator[Work]:
+    # Room for several frames, so that Ray spills none to disk.
+    with ray_cluster(store_size=1 << 30) as ray:
+        actor, frame = ray_actors(ray)[0], large_frame()
+        yield blocking(lambda: ray.get(actor.echo.remote(frame)))
 
 
 @asynccontextmanager
@@ -295,6 +321,9 @@ SUBJECTS = {
     "trpc group": partial(trpc_calls, lambda: trpc.group(Echo, 2), "step"),
     "Ray actors": ray_group,
     "Monarch": monarch_group,
+    "trpc frame": partial(trpc_echo, large_frame),
+    "trpc array": partial(trpc_echo, large_array),
+    "Ray frame": ray_frame,
     "batched": partial(trpc_embeddings, "batched"),
     "unbatched": partial(trpc_embeddings, "unbatched"),
     "Ray Serve": ray_serve,
@@ -321,6 +350,7 @@ WORKLOADS = {
         for other, times in (("ProcessPoolExecutor.map", 1.25), ("ActorPool.map", 4))
     ],
     "group": [Target("trpc group", ("Ray actors", "Monarch"), 2)],
+    "frame": [Target("trpc frame", ("Ray frame",), 1), Target("trpc frame", ("trpc array",), 0.9)],
     "batching": [Target("batched", ("unbatched",), 2), Target("batched", ("Ray Serve",), 1)],
     "choosing": [Target("among 1,000", ("among 10",), 1 / 2)],
 }

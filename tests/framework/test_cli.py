@@ -14,6 +14,9 @@ import tempfile
 import uuid
 
 import numpy as np
+import pandas as pd
+import PIL.Image
+import pyarrow as pa
 import pytest
 
 import trpc
@@ -49,6 +52,20 @@ ODD_VALUES = {
     "scalar": (np.int8(3), 3),
     "long double": (np.longdouble(0.5), "0.5"),
     "times": (np.array(["2020-01-02"], "M8[ns]"), ["2020-01-02T00:00:00.000000000"]),
+    "frame": (
+        pd.DataFrame({"n": pd.array([1, None]), "at": pd.to_datetime([None, "2020-01-02"])}),
+        {
+            "columns": ["n", "at"],
+            "index": [0, 1],
+            "data": [[1, None], [None, "2020-01-02T00:00:00"]],
+        },
+    ),
+    "series": (pd.Series([0.5], ["a"], name="x"), {"name": "x", "index": ["a"], "data": [0.5]}),
+    "table": (pa.table({"n": [1, None]}), [{"n": 1}, {"n": None}]),
+    "image": (
+        PIL.Image.new("L", (1, 1)),
+        {"mode": "L", "size": [1, 1], "pixels": {"$bytes": "AA=="}},
+    ),
     "dataclass": (Point(1, 2), {"x": 1, "y": 2}),
     "exception": (KeyError("k"), "KeyError: 'k'"),
     "surrogate": ("\udc80", "\udc80"),

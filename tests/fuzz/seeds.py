@@ -24,6 +24,7 @@ from trpc._codec import Encoder, tags
 from trpc._limits import LARGE
 from trpc._protocol import messages as kinds
 
+from .data_seeds import data_values
 from .sessions import LIMITS
 from .trees import BODY, MAP, TAG, ZEROS, tree_of
 
@@ -130,6 +131,7 @@ def _everyday_values():
 
 def _values():
     yield from _everyday_values()
+    yield from data_values()
     yield from (None, [True, -1, 2**70, -(2**70), 0.5, "text", "\udc80", b"raw"], bytearray(b"ab"))
     yield from ({"a": [1]}, {(1, 2): {3}, frozenset({4}): ()}, 1 + 2j, uuid.UUID(int=7))
     yield from (decimal.Decimal("1.5e3"), dt.date(2020, 2, 29), dt.timedelta(1, 2, 3))

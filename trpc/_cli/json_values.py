@@ -5,6 +5,7 @@ import datetime as dt
 import json
 import math
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from .._codec import Unregistered
@@ -29,6 +30,8 @@ def _revive(members: dict[str, Any]) -> Any:
 
 def to_json(value: Any) -> Any:
     """What strict JSON can hold."""
+    if convert := _BY_LIBRARY.get(type(value).__module__.partition(".")[0]):
+        value = convert(value)
     match value:
         case None | int() | str():
             return value
@@ -80,3 +83,30 @@ def _array(array: Any) -> Any:
         array = array.astype(str)
     plain = array.tolist()
     return str(plain) if hasattr(plain, "tolist") else to_json(plain)  # a long double stays itself
+
+
+def _of_pandas(value: Any) -> Any:
+    match type(value).__name__:
+        case "NAType" | "NaTType":
+            return None
+        case "DataFrame":
+            rows = [*value.itertuples(index=False, name=None)]
+            return {"columns": value.columns, "index": value.index, "data": rows}
+        case "Series":
+            return {"name": value.name, "index": value.index, "data": [*value]}
+    return [*value] if hasattr(value, "tolist") else value
+
+
+def _of_pillow(value: Any) -> Any:
+    if not hasattr(value, "tobytes"):
+        return value
+    plain = {"mode": value.mode, "size": value.size, "pixels": value.tobytes()}
+    return plain | {"palette": value.getpalette()} if value.mode in ("P", "PA") else plain
+
+
+_BY_LIBRARY: dict[str, Callable[[Any], Any]] = {
+    "pandas": _of_pandas,
+    "pyarrow": lambda table: table.to_pylist(),
+    "PIL": _of_pillow,
+    "transformers": dict,
+}

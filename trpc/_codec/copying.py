@@ -20,8 +20,9 @@ from types import MemberDescriptorType
 from typing import Any
 
 from .._limits import KIB
-from . import registry, standard
+from . import libraries, registry, standard
 from .records import has_fields
+from .tags import Unbuildable, Unsendable
 
 _IMMUTABLE = frozenset({str, int, float, bool, bytes, type(None), range, Fraction, *standard.FIXED})
 _CONTAINERS = (list, tuple, dict, deque, set, frozenset)
@@ -129,7 +130,22 @@ class _Copier:
         if hasattr(kind, "__dlpack__"):  # another library's array
             return copy.copy(value)
         entry = registry.find(kind)
-        return self._copy_object(value) if entry and entry.coder else value
+        return self._copy_object(value) if entry and entry.coder else self._copy_composite(value)
+
+    def _copy_composite(self, value: Any) -> Any:
+        """A frame, a table or the like is rebuilt from copies of the parts that it travels as."""
+        kind: Any = type(value)
+        if (library := libraries.library_of(kind)) is None:
+            return value
+        if library.is_array(value):  # a column's `Buffer`, which shares its copy with no other
+            return kind(value.array.copy())
+        try:
+            tag, parts = library.take_apart_other(value) or (None, [])
+            if tag not in libraries.COMPOSITES:
+                return value
+            return libraries.rebuild_composite(tag, self.copy(parts))
+        except (Unsendable, Unbuildable):  # sending it fails too, and says why
+            return value
 
     def _copy_array(self, array: Any) -> Any:
         self._spend(array.nbytes)

@@ -9,12 +9,24 @@ from .tags import Unbuildable
 
 # How many others a member may share its hash with, on average. Real data stays far below that.
 MOST_COLLISIONS = 64
+# Ranges and empty arrays of more items than this, in all, are kept from being made into lists.
+MOST_IMPLIED_ITEMS = 1 << 16
+
+
+def count_rows(value: Any) -> int:
+    """Of a value of pandas' or pyarrow's, where a row may take no memory. Zero for any other."""
+    kind = type(value)
+    if str(kind.__module__).partition(".")[0] not in ("pandas", "pyarrow"):
+        return 0
+    return len(value) if hasattr(kind, "shape") else 0
 
 
 def implies_items(value: Any) -> bool:
-    """Whether some part of it is a range or an empty array, whose items nobody had to send."""
+    """Whether some part of it is a range, an empty array or a long table: items at no cost."""
     return any(
-        type(part) is range or (hasattr(type(part), "nbytes") and part.nbytes == 0)
+        type(part) is range
+        or count_rows(part) > MOST_IMPLIED_ITEMS
+        or (hasattr(type(part), "nbytes") and part.nbytes == 0)
         for part in parts_of(value)
     )
 

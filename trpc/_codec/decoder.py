@@ -6,7 +6,6 @@ the payload is read a second time, with a mark in that one's place, and the mark
 """
 
 import functools
-import importlib
 import math
 import sys
 from collections import deque
@@ -16,8 +15,8 @@ from types import MethodType
 from typing import Any
 
 from .._errors import ProtocolError, RPCEncodeError
-from .._limits import KIB, LARGE, MAX_CBOR_SIZE, Limits
-from . import costs, exceptions, packing, registry, standard, tags
+from .._limits import LARGE, MAX_CBOR_SIZE, Limits
+from . import costs, exceptions, libraries, packing, registry, standard, tags
 from .cbor import OnlyTheseTags, TagDecoder, load_cbor
 from .signatures import Admitted
 from .tags import Unbuildable, expect
@@ -27,8 +26,6 @@ _NO_DATA = memoryview(b"")
 # The first byte of each of our tags, in its shortest form.
 _TAG_START = 0xD9
 _TENSOR = tags.TENSOR.to_bytes(2)
-# Ranges and empty arrays of more items than this, in all, are kept from being made into lists.
-_MOST_IMPLIED_ITEMS = 64 * KIB
 
 
 class Received:
@@ -54,16 +51,8 @@ def _spread(build: Callable[..., Any]) -> TagDecoder:
     return lambda content, _immutable: build(*expect(list, content))
 
 
-@functools.cache
-def _import(module: str, library: str) -> Any:
-    try:
-        return importlib.import_module(f".{module}", __package__)
-    except ImportError as error:
-        raise Unbuildable(f"it needs {library}, which is not installed here") from error
-
-
 def _of_library(module: str, library: str, function: str) -> TagDecoder:
-    return _spread(lambda *parts: getattr(_import(module, library), function)(*parts))
+    return _spread(lambda *parts: getattr(libraries.load(module, library), function)(*parts))
 
 
 _SELF_CONTAINED = OnlyTheseTags(
@@ -124,16 +113,23 @@ class _Reader(dict[int, TagDecoder]):
         data = self._take_items(item_size, shape, buffer)
         if type(memory := self.data.obj) is bytearray and len(memory) == buffer:
             data = self.data  # a copy already, and of nothing else
-        library = _import("arrays", "numpy")
+        library = libraries.load("arrays", "numpy")
         array = library.rebuild(description, item_size, shape, data)
         return self._number(library, array) if may_be_tied and len(data) else array
 
     def take_array_scalar(self, fields: Any, _immutable: bool) -> Any:
         return self.take_array(fields, _immutable, may_be_tied=False)[()]
 
+    def take_buffer(self, fields: Any, _immutable: bool) -> Any:
+        array = self.take_array(fields, _immutable, may_be_tied=False)
+        return libraries.load("buffers", "numpy").Buffer(array)
+
     def take_tensor(self, fields: Any, _immutable: bool) -> Any:
         dtype, item_size, shape, buffer, requires_grad, is_parameter = expect(list, fields)[:6]
-        data, library = self._take_items(item_size, shape, buffer), _import("tensors", "torch")
+        data, library = (
+            self._take_items(item_size, shape, buffer),
+            libraries.load("tensors", "torch"),
+        )
         tensor = library.rebuild(
             dtype, item_size, shape, data, requires_grad, is_parameter, self.decoder.tensor_device
         )
@@ -178,7 +174,7 @@ class _Reader(dict[int, TagDecoder]):
         return mapping
 
     def _hash(self, kind: type, keys: list[Any], content: Any) -> Any:
-        may_imply_items = self._implied_items > _MOST_IMPLIED_ITEMS
+        may_imply_items = self._implied_items > costs.MOST_IMPLIED_ITEMS
         try:
             if may_imply_items or len(keys) > costs.MOST_COLLISIONS:
                 costs.check_hashes(keys, may_imply_items=may_imply_items)
@@ -192,6 +188,18 @@ class _Reader(dict[int, TagDecoder]):
             raise Unbuildable(f"a range has more than {self.decoder.longest_list} items")
         self._implied_items += len(span)
         return span
+
+    def build_composite(self, parts: Any, _immutable: bool, *, tag: int) -> Any:
+        value = libraries.rebuild_composite(tag, expect(list, parts))
+        # A row that was really sent takes a bit or more. Any other counts like a range's item.
+        if (rows := costs.count_rows(value)) > 8 * (len(self.body) + len(self.data)):
+            if rows > self.decoder.longest_list:
+                most = self.decoder.longest_list
+                raise Unbuildable(
+                    f"it has over {most} rows, and next to no data; send it in slices"
+                )
+            self._implied_items += rows
+        return value
 
     def build_rows(self, parts: Any, _immutable: bool) -> list[Any]:
         as_tuples, lengths, flat = expect(list, parts)
@@ -222,7 +230,7 @@ class _Reader(dict[int, TagDecoder]):
             if len(rows) > 1 and (built := record.decode_all(rows)):
                 self.records_built += len(built)
                 return built
-            is_at_risk = record.runs_code and self._implied_items > _MOST_IMPLIED_ITEMS
+            is_at_risk = record.runs_code and self._implied_items > costs.MOST_IMPLIED_ITEMS
             if is_at_risk and costs.implies_items(rows):
                 raise Unbuildable(f"a {name} holds a long range or empty array; send it a list")
         ignorable = at_default if self.in_arguments else None
@@ -271,6 +279,7 @@ _OF_THE_PAYLOAD: dict[int, Callable[[_Reader, Any, bool], Any]] = {
     tags.BYTEARRAY: _Reader.take_bytearray,
     tags.ARRAY: _Reader.take_array,
     tags.ARRAY_SCALAR: _Reader.take_array_scalar,
+    tags.BUFFER: _Reader.take_buffer,
     tags.TENSOR: _Reader.take_tensor,
     tags.TIED: _Reader.take_tied,
     tags.STREAM: _Reader.take_stream,
@@ -282,6 +291,7 @@ _OF_THE_PAYLOAD: dict[int, Callable[[_Reader, Any, bool], Any]] = {
     tags.TABLE: _Reader.build_table,
     tags.REGISTERED: _Reader.build_record,
     tags.RECORDS: _Reader.build_records,
+    **{tag: functools.partial(_Reader.build_composite, tag=tag) for tag in libraries.COMPOSITES},
 }
 
 

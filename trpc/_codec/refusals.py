@@ -1,11 +1,22 @@
 """Why a value cannot be sent, and what to do about it."""
 
 from collections.abc import Generator
-from typing import Any
+from typing import Any, cast
 
 from .._limits import MAX_CBOR_SIZE, Limits
 from . import registry
+from .libraries import library_of
 from .tags import Unsendable, type_name
+
+# By the name of a library's class, what to send in place of a value that derives from it.
+_PLAIN_FORMS = {
+    "DataFrame": "pandas.DataFrame() of it",
+    "Series": "pandas.Series() of it",
+    "Array": "a pyarrow.table() that holds it",
+    "Image": ".copy() of it",
+    "BatchEncoding": "dict() of it",
+    "BatchFeature": "dict() of it",
+}
 
 
 def cure_for(value: Any) -> str:
@@ -19,6 +30,8 @@ def cure_for(value: Any) -> str:
                 f"trpc.register it too, or register its base {type_name(base)} with "
                 "subclasses=True, encode= and decode="
             )
+        if base.__name__ in _PLAIN_FORMS and library_of(cast(Any, base)):
+            return f"send {_PLAIN_FORMS[base.__name__]}, or admit it with trpc.register"
     if callable(value):
         return "send data instead: code never crosses the wire"
     if isinstance(value, memoryview):

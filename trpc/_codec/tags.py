@@ -53,6 +53,17 @@ TORCH_RESULT = 57640
 GROUPS = 57641
 # An array or a tensor that has stood earlier in the value.
 TIED = 57642
+BUFFER = 57650
+FRAME = 57651
+SERIES = 57652
+INDEX = 57653
+PANDAS_ARRAY = 57654
+PANDAS_SCALAR = 57655
+ARROW = 57656
+IMAGE = 57657
+IMAGE_INFO = 57658
+MODEL_INPUTS = 57659
+TOKEN_ENCODING = 57660
 
 # Each buffer starts at a multiple of this, within a message's data.
 ALIGNMENT = 64

@@ -33,6 +33,7 @@ from .cbor import (
     with_uint32,
 )
 from .coders import Coder
+from .libraries import library_of
 from .parcel import Borrowed, BorrowedBytearray, Piece
 from .refusals import cure_for, too_deep, too_large
 from .signatures import Admitted
@@ -252,7 +253,7 @@ class Writer:
         if kind in standard.DEFAULT:
             tag, take_apart, _ = standard.DEFAULT[kind]
             return self._start_tag(tag, take_apart(value), value), depth
-        if (library := _library_of(value if kind is type else kind)) is not None:
+        if (library := library_of(value if kind is type else kind)) is not None:
             if library.is_array(value):
                 if self._write_if_tied(library, value):
                     return (), depth
@@ -305,7 +306,7 @@ class Writer:
         else:
             if len(arrays) == 1:
                 first: Any = type(arrays[0])
-                self._numbers = {id(arrays[0]): 0, _library_of(first).layout_of(arrays[0]): 0}
+                self._numbers = {id(arrays[0]): 0, library_of(first).layout_of(arrays[0]): 0}
             if (number := self._numbers.get(id(array))) is not None and arrays[number] is array:
                 self._write_tie(array, number, [])
                 return True
@@ -490,21 +491,6 @@ class Writer:
         else:
             pieces.append(piece)
         return size
-
-
-@functools.lru_cache(maxsize=256)
-def _library_of(kind: Any) -> Any:
-    """The module of ours that knows a class of numpy's or torch's."""
-    library = str(kind.__module__).partition(".")[0]
-    if library == "torch":
-        from . import tensors
-
-        return tensors
-    if library == "numpy":
-        from . import arrays
-
-        return arrays
-    return None
 
 
 @functools.lru_cache(maxsize=1024)

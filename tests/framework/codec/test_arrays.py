@@ -157,7 +157,7 @@ def test_only_an_array_that_nothing_else_reaches_is_read_late():
         assert parcel.is_private() == is_private
 
 
-def test_importing_trpc_and_coding_plain_values_loads_neither_numpy_nor_torch(processes):
+def test_importing_trpc_and_coding_plain_values_loads_no_library_of_data(processes):
     source = """
         import sys
         from trpc._codec import Decoder, Encoder, Received
@@ -166,6 +166,7 @@ def test_importing_trpc_and_coding_plain_values_loads_neither_numpy_nor_torch(pr
         parcel = Encoder(Limits()).encode([(1, {2}), bytearray(2 << 20)], "it")
         parcel.snapshot()
         Decoder(Limits()).decode(Received(parcel.body, memoryview(parcel.data())))
-        print(sorted({"numpy", "torch"} & sys.modules.keys()))
+        libraries = {"numpy", "torch", "pandas", "pyarrow", "PIL", "transformers", "tokenizers"}
+        print(sorted(libraries & sys.modules.keys()))
     """
     assert processes.script(source).stdout.read() == "[]\n"

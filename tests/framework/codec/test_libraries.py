@@ -1,17 +1,12 @@
-"""The classes of pydantic, msgspec and attrs, transformers' outputs and PIL's images."""
+"""The classes of pydantic, msgspec and attrs, and transformers' outputs."""
 
 import enum
-import io
-import pathlib
-import random
-import re
 import sys
 from typing import Annotated, Generic, TypeVar
 
 import attrs
 import msgspec
 import numpy as np
-import PIL.Image
 import pydantic
 import pytest
 from hypothesis import given
@@ -191,34 +186,6 @@ def test_pydantic_is_not_given_the_chance_to_make_a_vast_list_of_a_few_bytes(vas
     with pytest.raises(trpc.RPCEncodeError, match="send it a list"):
         trip(trpc.Unregistered("Page", {"items": vast}))
     assert trip([vast, Page(items=[1])])[1] == Page(items=[1])
-
-
-@pytest.fixture
-def recipe_for_images():
-    page = (pathlib.Path(__file__).parents[3] / "docs/how-to/own-types.md").read_text()
-    (recipe,) = re.findall(r"```python\n(from PIL .*?)```", page, re.DOTALL)
-    exec(recipe, {})
-
-
-def reopened(image, format, **options):
-    image.save(file := io.BytesIO(), format, **options)
-    return PIL.Image.open(file)
-
-
-@pytest.mark.parametrize("mode", ["1", "L", "P", "RGB", "RGBA", "CMYK", "I;16", "I", "F"])
-def test_the_docs_recipe_sends_an_image_exactly(recipe_for_images, mode):
-    size = len(PIL.Image.new(mode, (8, 8)).tobytes())
-    image = PIL.Image.frombytes(mode, (8, 8), random.Random(0).randbytes(size))
-    assert trip(image) == image
-
-
-def test_the_docs_recipe_keeps_a_files_palette_and_refuses_an_animation(recipe_for_images):
-    image = PIL.Image.linear_gradient("L").convert("RGB").quantize(4)
-    with reopened(image, "PNG", transparency=1) as opened:
-        assert trip(opened) == opened.copy()
-    frames = {"save_all": True, "append_images": [image.rotate(90)]}
-    with reopened(image, "GIF", **frames) as opened, pytest.raises(trpc.RPCEncodeError):
-        encode(opened)
 
 
 @pytest.mark.worker

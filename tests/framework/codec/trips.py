@@ -5,12 +5,15 @@ import dataclasses
 import datetime as dt
 import decimal
 import struct
+import tracemalloc
 
 import pydantic
+import pytest
 from hypothesis import HealthCheck, settings
 
 import trpc
 from trpc._codec import Admitted, Decoder, Encoder, Received, allocate
+from trpc._codec.cbor import TAG, head
 from trpc._limits import LARGE, Limits
 
 
@@ -95,3 +98,24 @@ def forged(cls, fields):
 
 def model_of(annotation, default=..., **config):
     return pydantic.create_model("Model", __config__=config, x=(annotation, default))
+
+
+def tagged(tag, *parts):
+    """The payload of a tag that holds any parts at all."""
+    payload = as_received(encode([*parts]))
+    if isinstance(payload, bytes):
+        return head(TAG, tag) + payload
+    return Received(head(TAG, tag) + payload.body, payload.data)
+
+
+def refusal_of(tag, *parts):
+    """Why a receiver does not build it. Finding that out must take next to no memory."""
+    payload = tagged(tag, *parts)
+    tracemalloc.start()
+    try:
+        with pytest.raises(trpc.RPCEncodeError) as caught:
+            Decoder(Limits()).decode(payload)
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()
+    return str(caught.value)
