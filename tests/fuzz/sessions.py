@@ -78,7 +78,7 @@ class _End:
     def _ignore(self, *_):
         return None
 
-    on_ready = on_cancel = on_credit = on_room = on_queued = share = carries = _ignore
+    on_ready = on_cancel = on_credit = on_room = on_queued = on_status = share = carries = _ignore
 
 
 class ServerEnd(_End):
@@ -153,3 +153,6 @@ class ClientEnd(_End):
     def on_error(self, id, failure):
         self._retire(id)
         str(to_error(failure))
+
+    def on_confirmed(self, id, has_failed):
+        assert id not in self.calls
