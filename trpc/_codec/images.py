@@ -52,7 +52,7 @@ def rebuild(
     mode: Any, width: Any, height: Any, pixels: Any, palette: Any, info: Any, format: Any
 ) -> Any:
     # Pillow would allocate the image before it looks at the pixels.
-    size = expect(int, width), expect(int, height)
+    size: tuple[int, int] = expect(int, width), expect(int, height)
     row_size = (size[0] * _BITS_PER_PIXEL[expect(str, mode)] + 7) // 8
     if row_size * size[1] != len(expect(bytes, pixels)):
         raise ValueError("an image's size and its pixels disagree")
