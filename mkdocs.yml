@@ -57,3 +57,4 @@ nav:
       - reference/fleet.md
       - reference/http.md
       - reference/prompt-files.md
+  - changelog.md
