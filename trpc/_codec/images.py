@@ -52,7 +52,7 @@ def rebuild(
     mode: Any, width: Any, height: Any, pixels: Any, palette: Any, info: Any, format: Any
 ) -> Any:
     # Pillow would allocate the image before it looks at the pixels.
-    size: tuple[int, int] = expect(int, width), expect(int, height)
+    size = expect(int, width), expect(int, height)
     row_size = (size[0] * _BITS_PER_PIXEL[expect(str, mode)] + 7) // 8
     if row_size * size[1] != len(expect(bytes, pixels)):
         raise ValueError("an image's size and its pixels disagree")
@@ -71,7 +71,8 @@ def rebuild(
 def rebuild_info(*parts: Any) -> Any:
     match parts:
         case ["rational", int() | float() | Fraction() as numerator, int(denominator)]:
-            if max(abs(numerator), abs(denominator)) > 2**64:  # dividing long numbers is slow
+            # Dividing long numbers is slow.
+            if any(part > 2**64 or part < -(2**64) for part in parts[1:]):
                 raise ValueError("a rational has a part of more than 64 bits")
             return IFDRational(numerator, denominator)
         case ["text", str(text), None | str() as language, None | str() as key]:
