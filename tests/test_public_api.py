@@ -32,7 +32,7 @@ PROTOCOL_METHODS = {
 # Users are handed these and never make one, so their constructors may change.
 HANDED_OUT = {
     *("BlockingCallBuilder", "CallContext", "Client", "ClientConnection", "Peer", "Request"),
-    *("Batched", "Member", "Members", "Router", "Server", "Spawned", "Stream"),
+    *("Batched", "Member", "Members", "Operation", "Router", "Server", "Spawned", "Stream"),
 }
 
 

@@ -2,17 +2,10 @@
 
 from . import testing
 from ._batching import Batched, batched
-from ._blocking import RPCClient, RPCServer
-from ._client import (
-    Call,
-    Client,
-    ClientConnection,
-    ConnectionStatistics,
-    StreamCall,
-    connect,
-    connection,
-)
+from ._blocking import Operation, RPCClient, RPCServer
+from ._client import Call, Client, ConnectionStatistics, StreamCall
 from ._codec import RemoteException, Unregistered, register
+from ._connect import ClientConnection, connect, connection
 from ._connection.stream import Stream
 from ._errors import (
     RPCAuthError,
@@ -53,6 +46,7 @@ __all__ = [
     "Member",
     "Members",
     "Middleware",
+    "Operation",
     "Peer",
     "RPCAuthError",
     "RPCCancelled",

@@ -3,12 +3,13 @@
 There are no sockets and no clock but the loop's, so trio's MockClock works.
 """
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Any
 
-from ._client import Client, client_block
+from ._blocking.client_block import ClientBlock
+from ._client import Client, run_client
+from ._methods import offered_by
 from ._options import ClientSettings, ServerSettings, check_names
+from ._runtime import Block, Nursery
 from ._server import endpoints, serve
 from ._transport import Address
 from ._transport.memory import Network
@@ -16,18 +17,27 @@ from ._transport.memory import Network
 __all__ = ["Network", "joined"]
 
 
-@asynccontextmanager
-async def joined(
-    service: object, network: Network | None = None, **options: Any
-) -> AsyncIterator[Client]:
-    """Serve `service`, and give a client of it. Pass a `network` to delay or cut the link.
+class _Joined(ClientBlock[Client]):
+    def __init__(self, service: object, network: Network, options: dict[str, Any]) -> None:
+        super().__init__(network.address)
+        self._network = network
+        self._server = serve(service, network.address, **ServerSettings.pick(options))
+        self._settings = ClientSettings.parse(ClientSettings.pick(options))
+        methods = endpoints(service)
+        self._settings.admitted.add(methods.values())
+        if methods.keys() == offered_by(type(service)).keys():  # not so for a dict or a module
+            self._settings.admitted.service = type(service)
 
-    Each option goes to whichever of `serve` and `connect` takes it, or to both.
+    async def _run(self, nursery: Nursery, block: Block[Client]) -> None:
+        async with self._server:
+            await run_client(Address.parse(self._network.address), self._settings, nursery, block)
+
+
+def joined(service: object, network: Network | None = None, **options: Any) -> ClientBlock[Client]:
+    """Serve `service`, and give a client of it: async for `async with`, an RPCClient for `with`.
+
+    Pass a `network` to delay or cut the link. Each option goes to whichever of `serve` and
+    `connect` takes it, or to both.
     """
-    network = network or Network()
     check_names(options, ServerSettings.names() | ClientSettings.names())
-    async with serve(service, network.address, **ServerSettings.pick(options)):
-        settings = ClientSettings.parse(ClientSettings.pick(options))
-        settings.admitted.add(endpoints(service).values())
-        async with client_block(Address.parse(network.address), settings) as client:
-            yield client
+    return _Joined(service, network or Network(), options)

@@ -77,7 +77,7 @@ async def test_entering_connect_never_waits_for_the_server_and_calls_do(
 async def test_every_public_name_of_a_client_is_a_remote_method(backend):
     names = ["close", "state", "aclose", "address", "remote", "not an identifier"]
     async with client_of({name: lambda name=name: name for name in names}) as client:
-        assert [name for name in dir(client) if not name.startswith("_")] == []
+        assert [name for name in dir(type(client)) if not name.startswith("_")] == []
         assert [await getattr(client, name)() for name in names] == names
         assert [await client[name]() for name in names] == names
 

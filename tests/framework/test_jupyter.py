@@ -115,6 +115,19 @@ def test_the_blocking_api_and_top_level_await_share_a_client_across_cells(cell):
     cell("client.close(); server.shutdown()")
 
 
+def test_a_notebook_explores_a_client_and_is_told_of_a_missing_verb(cell):
+    cell("block = trpc.testing.joined(counter); client = block.__enter__()")
+    assert cell("'up_to' in dir(client)") == "True"
+    assert "(a, b)" in cell("get_ipython().object_inspect('client.add')['definition']")
+    assert cell("call = client.add(1, 2); call") == "<trpc call of 'add'>"
+    assert cell("await call") == "Sum(value=3)"
+    assert ".remote()" in cell("(last := trpc.connection(client).describe())")
+    assert cell("'methods' in last.remote()") == "True"
+    reply, _ = cell.execute("trpc.connection(client).shutdown_server(); pass")
+    assert reply["ename"] == "TypeError"
+    cell("block.__exit__(None, None, None)")
+
+
 def test_async_blocks_are_entered_in_one_cell_and_left_in_another(cell):
     cell("import contextlib; blocks = contextlib.AsyncExitStack()")
     cell("server = await blocks.enter_async_context(trpc.serve(counter, 'tcp://127.0.0.1:0'))")

@@ -276,3 +276,23 @@ def test_a_blocking_calls_traceback_has_none_of_our_frames():
     with blocking_client_of(offering()) as client, pytest.raises(ValueError) as caught:
         client.fail().remote()
     assert our_frames(caught.value) == []
+
+
+def breaks_off():
+    yield 1
+    raise ValueError("bad")
+
+
+async def test_a_streams_traceback_has_none_of_our_frames(backend):
+    async with trpc.testing.joined({"breaks_off": breaks_off}) as client:
+        with pytest.raises(ValueError) as caught:
+            async for _ in client.breaks_off():
+                pass
+    assert our_frames(caught.value) == []
+
+
+def test_a_blocking_streams_traceback_has_none_of_our_frames():
+    with trpc.testing.joined({"breaks_off": breaks_off}) as client:
+        with pytest.raises(ValueError) as caught:
+            list(client.breaks_off())
+    assert our_frames(caught.value) == []

@@ -1,14 +1,14 @@
 """RPCClient, and the verbs that only it has. Each posts a delegate to the portal's loop."""
 
 import weakref
-from collections.abc import AsyncIterable, Generator
+from collections.abc import AsyncIterable, Generator, Iterable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
 from threading import get_ident
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
 
-from .._client import Caller, Client, Destination, Proxy, client_block
+from .._client import Caller, Channel, Client, Destination, Proxy, client_block
 from .._client.caller import AnyRequest
 from .._client.delegate import Delegate
 from .._client.verbs import CallBuilder, Metadata
@@ -21,6 +21,15 @@ from .._protocol import Mode
 from .._runtime import Block, Condition, Runtime, ThreadPool
 from .._transport import Address
 from .portal import Portal
+
+Service = TypeVar("Service")
+if TYPE_CHECKING:
+    import typing_extensions
+
+    # The default lets a program write `RPCClient` with no brackets.
+    Class_co = typing_extensions.TypeVar("Class_co", covariant=True, default=object)
+else:
+    Class_co = TypeVar("Class_co", covariant=True)
 
 _MOST_UNSENT_FUTURES = 4096
 # A host that drops our packets must not hold up the constructor for long.
@@ -157,10 +166,11 @@ def merge_key(hmac_key: bytes | str | None, options: Any) -> dict[str, Any]:
     return dict(options) if hmac_key is None else {**options, "key": hmac_key}
 
 
-class RPCClient(Proxy):
+class RPCClient(Proxy, Generic[Class_co]):
     """A client for any number of threads and event loops. It may be made before its server.
 
     `timeout` is the default of every verb. `num_workers` threads run the callbacks of futures.
+    `service` is as in `connect`; type checkers see its methods on what `with` gives.
     Every public name but the three below is a remote method.
     """
 
@@ -173,9 +183,14 @@ class RPCClient(Proxy):
         hmac_key: bytes | str | None = None,
         timeout: float | None = None,
         num_workers: int = 4,
+        *,
+        service: Class_co | None = None,
         **options: Unpack[ClientOptions],
     ) -> None:
-        settings = ClientSettings.parse(merge_key(hmac_key, options) | {"timeout": timeout})
+        if not isinstance(service, type | None):
+            raise TypeError(f"service takes the class whose methods are served, not {service!r}")
+        merged = merge_key(hmac_key, options) | {"timeout": timeout}
+        settings = ClientSettings.for_service(service, merged)
         check_count("num_workers", num_workers)
         finishers = ThreadPool("future", num_workers)
         self._open(client_block(Address.parse(address), settings), finishers)
@@ -194,6 +209,13 @@ class RPCClient(Proxy):
         except BaseException:
             portal.close(hurry=True)
             raise
+
+    def _remote_names(self) -> Iterable[str]:
+        # The constructor does not wait for the handshake, which brings the names.
+        channel = self._caller.destination
+        if isinstance(channel, Channel) and not channel.runtime.runs_in_this_thread():
+            channel.changed.block_until(lambda: not channel.is_greeting(), _LONGEST_FIRST_DIAL)
+        return super()._remote_names()
 
     def close(self) -> None:
         """Deliver the one-way calls, fail the others with RPCCancelled, and end the thread.
@@ -223,7 +245,11 @@ class RPCClient(Proxy):
         """One of the server's harmless settings, such as `address` or `num_workers`."""
         return self["trpc.setting"](name).remote()
 
-    def __enter__(self) -> Self:
+    @overload
+    def __enter__(self: "RPCClient[type[Service]]") -> type[Service]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __enter__(self) -> Self: ...
+    def __enter__(self) -> Any:
         return self
 
     def __exit__(self, exc_type: type[BaseException] | None, *exc_info: object) -> None:

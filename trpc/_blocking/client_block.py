@@ -1,10 +1,10 @@
-"""A block that gives a client of either kind, as `spawn`, `pool` and `group` do."""
+"""A block that gives a client of either kind, as `connect`, `spawn`, `pool` and `group` do."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast, overload
 
 from .._client import Client, Destination
-from .._runtime import Block, Nursery, ThreadPool
+from .._runtime import Block, Nursery, ThreadPool, protected
 from .client import BlockingCaller, RPCClient
 
 AsyncClient = TypeVar("AsyncClient")
@@ -20,14 +20,20 @@ class ClientBlock(ABC, Generic[AsyncClient]):
     def __init__(self, name: str) -> None:
         self._block = Block[Client](f"client of {name}", self._run)
 
+    @protected
     async def __aenter__(self) -> AsyncClient:
         return cast(AsyncClient, await self._block.__aenter__())
 
+    @protected
     async def __aexit__(self, exc_type: type[BaseException] | None, *exc_info: Any) -> bool | None:
         await self._block.__aexit__(exc_type, *exc_info)
         return None
 
-    def __enter__(self) -> RPCClient:
+    @overload
+    def __enter__(self: "ClientBlock[Client]") -> RPCClient: ...
+    @overload
+    def __enter__(self) -> AsyncClient: ...
+    def __enter__(self) -> Any:
         self._finishers = ThreadPool("future", 4)
         self._client = RPCClient.__new__(RPCClient)._open(self._block, self._finishers)
         return self._client

@@ -12,7 +12,7 @@ from .attempt import Attempt
 from .caller import Caller
 from .channel import Channel, ConnectionStatistics
 from .destination import Destination
-from .proxy import Client, ClientConnection, Proxy, client_block, connect, connection
+from .proxy import Client, Proxy, client_block, run_client
 from .request import CallRequest, Encoded, Values
 from .verbs import Call, StreamCall
 
@@ -23,7 +23,6 @@ __all__ = [
     "Caller",
     "Channel",
     "Client",
-    "ClientConnection",
     "ConnectionStatistics",
     "Destination",
     "Encoded",
@@ -31,6 +30,5 @@ __all__ = [
     "StreamCall",
     "Values",
     "client_block",
-    "connect",
-    "connection",
+    "run_client",
 ]

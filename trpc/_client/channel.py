@@ -26,6 +26,7 @@ from .._errors import (
 from .._limits import COPIED_AT_ONCE
 from .._options import ClientSettings
 from .._protocol import Code, Failure, Mode
+from .._protocol.offer import Offer
 from .._runtime import Nursery, Runtime, Task
 from .._transport import Address, make_dialer
 from .attempt import Attempt, Backlog
@@ -182,6 +183,13 @@ class Channel(Destination):
 
         await self.calls_changed.wait_for(have_all_left, self.runtime)
         await self.calls_changed.wait_for(self.ping(), self.runtime)
+
+    def offer(self) -> Offer | None:
+        return None if (end := self.end) is None else end.session.offer
+
+    def is_greeting(self) -> bool:
+        """Whether a server has been reached, and the first handshake has not ended yet."""
+        return self.state == "connecting" and self._listeners_reached > 0
 
     def why_not_ready(self) -> str | None:
         if self.make_error is not None:

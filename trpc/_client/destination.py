@@ -19,6 +19,7 @@ from .._connection.stream import Inlet
 from .._errors import RPCCancelled, RPCConnectionLost, RPCError
 from .._options import ClientSettings
 from .._protocol import Mode
+from .._protocol.offer import Offer
 from .._runtime import Block, Condition, Nursery
 from .request import CallRequest, Encoded, Values
 
@@ -69,6 +70,10 @@ class Destination(ABC):
     @abstractmethod
     def start_stream(self, request: CallRequest[Encoded], inlet: Inlet) -> None:
         """The inlet gets the items and the end. Closing it cancels the call."""
+
+    @abstractmethod
+    def offer(self) -> Offer | None:
+        """What a server that is connected said in its handshake. For any thread."""
 
     def share(self, size: int) -> SharedBuffer | None:
         """Memory that the server of the next call can read, if that server is known already."""

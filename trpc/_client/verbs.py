@@ -3,6 +3,7 @@
 import weakref
 from abc import abstractmethod
 from collections.abc import Coroutine, Generator
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, Generic, Literal, Protocol, TypeVar, overload
 
@@ -15,6 +16,10 @@ from .request import CallRequest, Values
 
 T_co = TypeVar("T_co", covariant=True)
 Metadata = dict[str, Any] | None
+
+
+def how_to_send(method: str) -> str:
+    return f"write `await {method}(...)`, or with no event loop `{method}(...).remote()`"
 
 
 class CallBuilder(Coroutine[Any, Any, Any]):
@@ -39,6 +44,12 @@ class CallBuilder(Coroutine[Any, Any, Any]):
 
     def __repr__(self) -> str:
         return f"<trpc call of {self._method!r}>"
+
+    def __bool__(self) -> bool:
+        raise TypeError(
+            f"the call of {self._method!r} is neither true nor false, only its result is; "
+            + how_to_send(self._method)
+        )
 
     def __await__(self) -> Generator[Any, None, Any]:
         return self._caller.call(self._make(Mode.UNARY)).__await__()
@@ -114,7 +125,10 @@ class CallBuilder(Coroutine[Any, Any, Any]):
 
 
 class Call(Coroutine[Any, Any, T_co], Generic[T_co]):
-    """For type checkers: a typed client's call of a method that returns."""
+    """For type checkers: a typed client's call of a method that returns.
+
+    Both kinds of client have the static type of the service's class, so this has the verbs of both.
+    """
 
     @abstractmethod
     def __await__(self) -> Generator[Any, None, T_co]: ...
@@ -140,9 +154,53 @@ class Call(Coroutine[Any, Any, T_co], Generic[T_co]):
     @abstractmethod
     async def remote_async(self, *args: Any, **kwargs: Any) -> Any: ...
 
+    @overload
+    def remote(
+        self,
+        timeout: float | None = None,
+        need_response: Literal[True] = True,
+        *,
+        block: bool = True,
+        metadata: Metadata = None,
+    ) -> T_co: ...
+    @overload
+    def remote(
+        self,
+        timeout: float | None = None,
+        need_response: bool = True,
+        *,
+        block: bool = True,
+        metadata: Metadata = None,
+    ) -> T_co | None: ...
+    @abstractmethod
+    def remote(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    @overload
+    def remote_future(
+        self,
+        timeout: float | None = None,
+        need_response: Literal[True] = True,
+        *,
+        block: bool = True,
+        metadata: Metadata = None,
+    ) -> Future[T_co]: ...
+    @overload
+    def remote_future(
+        self,
+        timeout: float | None = None,
+        need_response: bool = True,
+        *,
+        block: bool = True,
+        metadata: Metadata = None,
+    ) -> Future[T_co | None]: ...
+    @abstractmethod
+    def remote_future(self, *args: Any, **kwargs: Any) -> Any: ...
+
 
 class StreamCall(Protocol, Generic[T_co]):
     """For type checkers: a typed client's call of a method that yields."""
+
+    def __iter__(self) -> Stream[T_co]: ...
 
     def __aiter__(self) -> Stream[T_co]: ...
 

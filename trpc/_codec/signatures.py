@@ -89,6 +89,8 @@ class Admitted:
 
     def __init__(self, *, only_parameters: bool = False) -> None:
         self.only_parameters = only_parameters
+        #: The service's class, where a client knows it.
+        self.service: type | None = None
         self._endpoints: list[tuple[Callable[..., Any], type | None]] = []
         self._endpoints_read = 0
         self._classes = _Classes()
@@ -107,6 +109,7 @@ class Admitted:
             (search := Search()).add_result(service)
             service = next(filter(_is_a_programs_own, search.classes), None)
         if isinstance(service, type):
+            self.service = service
             self.add(offered_by(service).values(), service)
 
     def find(self, cls: type) -> Registration | None:

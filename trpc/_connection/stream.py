@@ -14,10 +14,11 @@ from functools import partial
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from .._codec import Decoder
-from .._errors import RPCTimeout
+from .._errors import RPCRemoteError, RPCTimeout
 from .._runtime import Condition, Runtime, protected, runtime_for_task
 from .devices import to_device
 from .failures import timed_out
+from .tracebacks import drop_our_frames
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -272,6 +273,8 @@ class Stream(Generic[T_co]):
             # Not left to the guard: the exception's traceback keeps this object alive.
             if self._is_implicit and error is not inlet.error:
                 self.close()
+            if isinstance(error, RPCRemoteError):
+                drop_our_frames(error)
             raise
 
     def __iter__(self) -> Self:
@@ -293,7 +296,11 @@ class Stream(Generic[T_co]):
         except BaseException as error:  # Ctrl-C, which may have lost an item
             inlet.close(RuntimeError(f"{self!r} was closed by {error!r}"))
             raise
-        self._raise_error_or(StopIteration)
+        try:
+            self._raise_error_or(StopIteration)
+        except RPCRemoteError as error:
+            drop_our_frames(error)
+            raise
 
     @protected
     def close(self) -> None:

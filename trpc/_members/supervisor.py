@@ -18,6 +18,7 @@ from .._connection.stream import Inlet
 from .._errors import RPCConnectionLost, RPCError, RPCRemoteError
 from .._options import ClientSettings
 from .._protocol import Mode
+from .._protocol.offer import Offer
 from .._runtime import Job, Nursery, Task, TaskBody
 from .launcher import Launcher
 from .member import Member, MemberState
@@ -58,6 +59,10 @@ class Supervisor(Destination):
     @abstractmethod
     async def start(self) -> None:
         """Return once calls can be made."""
+
+    def offer(self) -> Offer | None:
+        children = filter(None, (member._child for member in self.members))
+        return next(filter(None, (child.channel.offer() for child in children)), None)
 
     # The way of a call.
 

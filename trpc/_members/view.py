@@ -4,9 +4,10 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from typing import overload
 
+from .._blocking.operation import operation
 from .._client.delegate import Delegate
 from .._limits import check_count, check_seconds
-from .._runtime import protected, run_on_loop, runtime_for_task
+from .._runtime import Runtime, protected, run_on_loop, runtime_for_task
 from .._transport import Address
 from .member import Member
 from .pool import Pool
@@ -36,6 +37,7 @@ class Members(Sequence[Member]):
     def __getitem__(self, index: int | slice) -> Member | Sequence[Member]:
         return self._owner.members[index]
 
+    @operation
     async def wait_until(self, is_met: Callable[[], object]) -> None:
         """Return once `is_met()`, which is asked now and whenever a member or its state changes.
 
@@ -46,12 +48,14 @@ class Members(Sequence[Member]):
         if owner.make_error is not None and not is_met():
             raise owner.make_error(may_have_run=False)
 
+    @operation
     async def resize(self, size: int, grace: float | None = None) -> None:
         """Add members, or retire the last ones. Their calls are cancelled after `grace` seconds."""
         check_count("size", size)
         check_seconds("grace", grace or 0)
         await self._run_there("resize", partial(self._owned_pool("resize").resize, size, grace))
 
+    @operation
     async def roll(self, grace: float | None = None) -> None:
         """Replace the members one at a time. No call fails for it, unless it outlasts `grace`."""
         check_seconds("grace", grace or 0)
@@ -66,6 +70,9 @@ class Members(Sequence[Member]):
         """Send a server no more calls. It finishes those that it has."""
         pool = self._pool_of_addresses("remove")
         run_on_loop(pool.runtime, partial(pool.remove, str(Address.parse(address))))
+
+    def _get_runtime(self) -> Runtime:
+        return self._owner.runtime
 
     def _owned_pool(self, verb: str) -> Pool:
         if not isinstance(self._owner, Pool):

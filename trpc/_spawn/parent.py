@@ -9,10 +9,11 @@ from typing import Any, TypeVar, Unpack, overload
 import anyio
 
 from .._blocking.client_block import ClientBlock
+from .._blocking.operation import operation
 from .._client import Caller, Channel, Client
 from .._client.channel import HURRIED_GOODBYE
 from .._limits import check_seconds
-from .._runtime import Block, Nursery, Task
+from .._runtime import Block, Nursery, Runtime, Task
 from .._transport import Address
 from .._transport.address import unique_unix_address
 from .._transport.binding import remove_if_stale
@@ -54,6 +55,7 @@ class Spawned(ClientBlock[AsyncClient]):
         """The child's process id."""
         return self._entered().pid
 
+    @operation
     async def wait(self) -> int:
         """Wait for the child's end. Returns its exit code, or minus the signal that killed it."""
         process = self._entered()
@@ -61,6 +63,7 @@ class Spawned(ClientBlock[AsyncClient]):
         assert process.status is not None
         return process.status
 
+    @operation
     async def stop(self, grace: float = 30.0) -> int:
         """Refuse new calls, give running ones `grace` seconds, and then `wait`.
 
@@ -70,6 +73,9 @@ class Spawned(ClientBlock[AsyncClient]):
         process = self._entered()
         process.runtime.run(self._begin_stop, process, grace)
         return await self.wait()
+
+    def _get_runtime(self) -> Runtime | None:
+        return None if self._process is None else self._process.runtime
 
     def _entered(self) -> ChildProcess:
         if self._process is None:

@@ -8,7 +8,7 @@ from itertools import count
 
 from .._codec import SharedBuffer
 from .._limits import check_seconds
-from .._runtime import Condition, Nursery, Runtime, Task, Waiter, protected
+from .._runtime import Condition, Nursery, Runtime, Task, Waiter, protected, run_on_loop
 from .address import Address
 from .base import Arrival, Dialer, Link, Listener
 
@@ -27,6 +27,7 @@ class Network:
         self.address = f"memory://{next(_numbers)}"
         # The server's ends of new connections, until it accepts them. None while nobody listens.
         self._backlog: deque[_MemoryLink] | None = None
+        self._runtime: Runtime | None = None  # the latest server's
         self._is_bound = False
         self._is_cut = False
         self._changed = Condition()
@@ -37,13 +38,17 @@ class Network:
     def cut(self) -> None:
         """Break every connection, lose what is on its way, and allow none until `heal`."""
         self._is_cut = True
-        for link in list(self._links):
-            link.sever()
+        if self._runtime is not None:
+            run_on_loop(self._runtime, self._sever_links)
 
     @protected
     def heal(self) -> None:
         self._is_cut = False
         self._changed.notify()
+
+    def _sever_links(self) -> None:
+        for link in list(self._links):
+            link.sever()
 
 
 def _find(address: Address) -> Network:
@@ -113,6 +118,7 @@ class MemoryListener(Listener):
     async def start(self, nursery: Nursery, on_link: Callable[[Link], None]) -> None:
         network = self._network
         assert network is not None
+        network._runtime = nursery.runtime
         backlog = network._backlog = deque()
 
         async def accept(task: Task) -> None:

@@ -113,7 +113,6 @@ async def mistaken(address: str) -> None:
         abs(await counter.name(Point(1)))  # wrong: a plain method's result
         len(await counter.add(1).remote_async())  # wrong: the result, through a verb
         await counter.add(1).remote_async(timeot=1)  # wrong: a verb's option
-        counter.add(1).remote()  # wrong: a blocking verb on an async client
         await counter.up_to(3)  # wrong: a stream is not awaited
         aiter(counter.add(1))  # wrong: a call is not iterated
         async for number in counter.up_to(3):
