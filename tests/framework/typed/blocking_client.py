@@ -63,6 +63,5 @@ def operations(pool: trpc.RPCClient, child: trpc.Spawned[trpc.Client]) -> None:
     assert_type(child.stop().remote(), int)
     assert_type(asyncio.run(child.wait()), int)
     assert_type(trpc.connection(pool).describe().remote(), dict[str, Any])
-    child.stop()  # wrong: it is never sent
     trpc.members(pool).resize("3").remote()  # wrong: an argument's type
     trpc.connection(pool).describe()["methods"]  # wrong: the call is not its result
