@@ -59,7 +59,7 @@ def test_dir_of_a_pool_or_a_group_lists_a_members_methods(block):
 
 def test_a_method_has_its_own_signature_and_docstring_where_the_class_is_known():
     with trpc.testing.joined(Shop()) as shop:
-        assert [str(inspect.signature(shop[name])) for name in SHOP] == [
+        assert [str(inspect.signature(getattr(shop, name))) for name in SHOP] == [
             "(language)",
             "(item: str, *, count: int = 1) -> float",
             "(amount: float) -> float",

@@ -25,7 +25,8 @@ class Proxy:
         if name.startswith("_"):
             raise AttributeError(f"{name!r}: names that start with '_' are not remote methods")
         # Kept, since to come here Python must first raise and catch an AttributeError.
-        method = self.__dict__[name] = self[name]
+        method = self.__dict__[name] = RemoteMethod(self._call_type, self._caller, name)
+        method.service = self._service_class()
         return method
 
     def __dir__(self) -> list[str]:
@@ -34,9 +35,7 @@ class Proxy:
     def __getitem__(self, name: str) -> Callable[..., Any]:
         if not isinstance(name, str):
             raise TypeError(f"a method's name is text, not {name!r}")
-        method = RemoteMethod(self._call_type, self._caller, name)
-        method.service = self._service_class()
-        return method
+        return partial(self._call_type, self._caller, name)  # made for each call, so kept cheap
 
     def __repr__(self) -> str:
         destination = self._caller.destination
