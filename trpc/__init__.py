@@ -3,7 +3,7 @@
 from . import testing
 from ._batching import Batched, batched
 from ._blocking import Operation, RPCClient, RPCServer
-from ._client import Call, Client, ConnectionStatistics, StreamCall
+from ._client import Call, Client, ConnectionStatistics, SessionCall, StreamCall
 from ._codec import RemoteException, Unregistered, register
 from ._connect import ClientConnection, connect, connection
 from ._connection.stream import Stream
@@ -31,6 +31,7 @@ from ._server import (
     endpoint,
     endpoints,
     serve,
+    session,
 )
 from ._spawn import Spawned, spawn
 from ._transport import get_unique_ipc_addr, read_key
@@ -64,6 +65,7 @@ __all__ = [
     "Request",
     "Server",
     "ServerStatistics",
+    "SessionCall",
     "Spawned",
     "Stream",
     "StreamCall",
@@ -83,6 +85,7 @@ __all__ = [
     "read_key",
     "register",
     "serve",
+    "session",
     "spawn",
     "testing",
 ]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 MARK = "__trpc_endpoint__"
 BATCHED = "__trpc_batched__"
+SESSION = "__trpc_session__"
 
 
 class BatchOptions(NamedTuple):
@@ -19,6 +20,14 @@ def batch_options(function: object) -> BatchOptions | None:
     """What `@trpc.batched` was given, also for a function that wraps a batched one."""
     options = getattr(function, BATCHED, None)
     return options if isinstance(options, BatchOptions) else None
+
+
+def session_kind(function: object) -> str | None:
+    """For a `@trpc.session` method, or one that wraps it: "plain" or "async"."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    kind = getattr(function, SESSION, None)
+    return kind if type(kind) is str else None
 
 
 def _function_of(attribute: Any) -> Any:
@@ -47,7 +56,7 @@ def offered_in(
         for name, function in functions.items()
         if function is not None
         and not name.startswith("_")
-        and (name in marked or not (marked or marked_only))
+        and (name in marked or not (marked or marked_only) or session_kind(function))
     }
 
 

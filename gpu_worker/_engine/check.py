@@ -32,6 +32,12 @@ def check_engine(engine: Any, ranks: int) -> frozenset[str] | None:
     """Raise `TypeError` for what cannot work. Return the features, if the engine names any."""
     name = type(engine).__qualname__
     endpoints = trpc.endpoints(engine, marked_only=True)
+    for method, function in endpoints.items():
+        if hasattr(function, "__trpc_session__"):
+            raise TypeError(
+                f"{name}.{method} is a session, which an engine cannot have: a request may move to "
+                "another worker, and its state would stay behind"
+            )
     for method, arguments in _ARGUMENTS.items():
         if hasattr(engine, method):
             _check_method(engine, method, arguments)

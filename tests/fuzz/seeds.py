@@ -188,7 +188,7 @@ def _conversations():
 
     def call(id, mode, *streams):
         arguments = [BODY, [[[TAG, tags.STREAM, n] for n in streams], [MAP], [MAP, "a", 1]]]
-        return _frame([kinds.CALL, id, arguments, 0, "method", mode, 1.5, len(streams), 0, 0])
+        return _frame([kinds.CALL, id, arguments, 0, "method", mode, 1.5, len(streams), 0, 0, -1])
 
     def items(id):
         return _frame([kinds.ITEM, id, array, len(data)], [kinds.ITEMS, id, [one, one]], tail=data)

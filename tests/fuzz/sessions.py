@@ -105,7 +105,7 @@ class ServerEnd(_End):
     def on_ready(self):
         self.session.welcome(Offer())
 
-    def on_call(self, id, method, payload, mode, time_left, streams, turn):
+    def on_call(self, id, method, payload, mode, time_left, streams, turn, within):
         inputs = range(id + 1, id + 1 + streams)
         assert not {id, *inputs} & {*self.calls, *self.reading}
         assert len(self.calls) < LIMITS.max_in_flight

@@ -11,7 +11,7 @@ import logging
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar, copy_context
 from functools import partial
 from types import TracebackType
@@ -228,7 +228,12 @@ class Queue:
         return await runner(partial(self._call_in_thread, batch, items))  # type: ignore[no-any-return]
 
     def _call_in_thread(self, batch: Batch, items: list[_Item]) -> list[Any]:
-        with self._lock:
+        # A session's plain methods run one at a time, batched or not.
+        sessions = {
+            item.call.within if item.call and item.is_for_a_peer else None for item in items
+        }
+        within = sessions.pop() if len(sessions) == 1 else None
+        with nullcontext() if within is None else within.lock, self._lock:
             batch.has_begun = True
             # Callers may have left while the batch waited for this thread.
             items[:] = [item for item in items if item in batch.items]

@@ -11,7 +11,10 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
 from .._client import Caller, Channel, Client, Destination, Proxy, client_block
 from .._client.caller import AnyRequest
 from .._client.delegate import Delegate
-from .._client.verbs import CallBuilder, Metadata
+from .._client.entering import begin_exit, end_exit
+from .._client.proxy import EnterableCall
+from .._client.session import OpenSession
+from .._client.verbs import Metadata
 from .._connection.stream import Stream, refuse_to_block
 from .._connection.tracebacks import drop_our_frames
 from .._errors import RPCCancelled, RPCEncodeError, RPCRemoteError
@@ -46,6 +49,11 @@ class BlockingCaller(Caller):
         self._unsent: dict[Future[Any], int] = {}
         self._unsent_bytes = 0
         self._unsent_changed = Condition()
+
+    def of_session(self, session: OpenSession) -> Self:
+        caller = super().of_session(session)
+        caller._unsent, caller._unsent_bytes = {}, 0
+        return caller
 
     def block_on(self, request: AnyRequest) -> Any:
         refuse_to_block(self.runtime)
@@ -125,7 +133,7 @@ def _stop_if_running(reference: "weakref.ref[Portal[Client]]") -> None:
         portal.stop_nowait()
 
 
-class BlockingCallBuilder(CallBuilder):
+class BlockingCallBuilder(EnterableCall):
     _caller: BlockingCaller
 
     def remote(
@@ -158,6 +166,20 @@ class BlockingCallBuilder(CallBuilder):
 
     def __iter__(self) -> Stream[Any]:
         return self.__aiter__()
+
+    def __enter__(self) -> Any:
+        self._open().__enter__()
+        return self._entered()
+
+    def __exit__(self, _type: object, error: BaseException | None, _trace: object) -> None:
+        try:
+            if (session := begin_exit(self._stream, error)) is not None:
+                try:
+                    next(self._stream)
+                except Exception as outcome:
+                    end_exit(session, error, outcome)
+        finally:
+            self._stream.close()
 
 
 def merge_key(hmac_key: bytes | str | None, options: Any) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
 def _lines(description: dict[str, Any]) -> Iterator[str]:
     yield f"Methods at {description['address']}: {len(description['methods'])}"
     for method in description["methods"]:
-        kind = "  [stream]" if method["stream"] else ""
+        kind = "".join(f"  [{name}]" for name in ("stream", "session") if method[name])
         yield f"\n  {method['name']}{method['signature']}{kind}"
         if method["doc"]:
             yield textwrap.indent(method["doc"], " " * 6)

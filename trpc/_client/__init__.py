@@ -14,7 +14,7 @@ from .channel import Channel, ConnectionStatistics
 from .destination import Destination
 from .proxy import Client, Proxy, client_block, run_client
 from .request import CallRequest, Encoded, Values
-from .verbs import Call, StreamCall
+from .verbs import Call, SessionCall, StreamCall
 
 __all__ = [
     "Attempt",
@@ -27,6 +27,7 @@ __all__ = [
     "Destination",
     "Encoded",
     "Proxy",
+    "SessionCall",
     "StreamCall",
     "Values",
     "client_block",

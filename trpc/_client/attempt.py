@@ -12,6 +12,7 @@ from .._limits import LARGE, Limits
 from .._protocol import ClientSession
 from .._runtime import Runtime
 from .request import CallRequest, Encoded
+from .session import OpenSession
 
 State = Literal["unsent", "being read", "sent", "done"]
 
@@ -42,6 +43,8 @@ class Attempt:
     is_running = False
     #: Whether the server's answer was an error, even if that came after a cancellation.
     has_failed_there = False
+    is_session = False
+    open_session: OpenSession | None = None
     #: A large payload that is locked against writes until it has been read.
     locked: Parcel | None = None
 
@@ -76,6 +79,16 @@ class Attempt:
         self.state = "sent"
         if self.locked is not None:
             self._unlock()
+        if not self.is_session:  # whose block is entered only once it has opened
+            self._announce()
+
+    def mark_opened(self, session: OpenSession) -> None:
+        assert self.inlet is not None
+        self.open_session = session
+        self.inlet.mark_opened(session)
+        self._announce()
+
+    def _announce(self) -> None:
         if self.request.on_sent is not None:
             self.request.on_sent()
         if self.inlet is not None:
@@ -91,6 +104,8 @@ class Attempt:
         self.state, self.payload, self.reply = "done", b"", reply
         if self.locked is not None:
             self._unlock()
+        if self.open_session is not None:
+            self.open_session.on_end(error)
         if self.request.parent is not None:
             self.request.parent.nested_calls.discard(self)
         if self.inlet is None or self.is_supervised:
@@ -158,7 +173,7 @@ class Backlog:
                 if session.has_room(head.size) and not head.needs_device:
                     self.discard(head)
                     return head
-                if queue is self._overtaken or head.size <= LARGE:
+                if queue is self._overtaken or head.size <= LARGE or head.request.within:
                     break
                 self._overtaken[head] = queue.pop(head)
         return None

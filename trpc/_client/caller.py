@@ -6,10 +6,11 @@ the request to the destination, and waits. Whoever cannot do that gets a `Delega
 Without middleware, arguments are encoded by the verb's own thread, so that is when they are read.
 """
 
+import copy
 import math
 from collections.abc import AsyncIterable, Awaitable, Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import anyio
 
@@ -17,7 +18,7 @@ from .._connection.devices import wait_for_device
 from .._connection.failures import timed_out
 from .._connection.stream import Inlet, MergedInlet, Stream
 from .._connection.tracebacks import drop_our_frames
-from .._errors import RPCEncodeError, RPCRemoteError, RPCTimeout
+from .._errors import RPCEncodeError, RPCRemoteError, RPCStreamingError, RPCTimeout
 from .._limits import MAX_METHOD_NAME, check_count, check_seconds
 from .._middleware import Request, run_chain
 from .._protocol import Mode
@@ -26,6 +27,7 @@ from .._transport import forks
 from .delegate import Delegate
 from .destination import Destination
 from .request import CallRequest, Encoded, Values
+from .session import OpenSession
 from .spent import check_unspent
 
 _MIDDLEWARE_LEEWAY = 0.05
@@ -44,6 +46,8 @@ AnyRequest = CallRequest[Values | Encoded | _OnItsWay]
 
 class Caller:
     stream_types: tuple[type, ...] = (AsyncIterable,)
+    #: The session whose methods it calls.
+    within: OpenSession | None = None
 
     def __init__(self, destination: Destination) -> None:
         self.destination = destination
@@ -51,6 +55,11 @@ class Caller:
         self.middleware = tuple(destination.settings.middleware)
         self._pid = forks.pid
         self._default_timeout = destination.settings.timeout
+
+    def of_session(self, session: OpenSession) -> Self:
+        caller = copy.copy(self)
+        caller.destination, caller.within = session.channel, session
+        return caller
 
     @protected
     async def call(self, request: AnyRequest) -> Any:
@@ -159,7 +168,14 @@ class Caller:
         if self.runtime.notice_cancellation is not None:
             await self.runtime.notice_cancellation()
         with self.destination.one_way_caller():
-            return await perform(request)
+            if (within := request.within) is None:
+                return await perform(request)
+            within.one_way_callers += 1
+            try:
+                return await perform(request)
+            finally:
+                within.one_way_callers -= 1
+                within.say_leave_if_due()
 
     @protected
     async def _send(self, request: AnyRequest) -> Any:
@@ -256,6 +272,8 @@ class Caller:
     async def _stream_into(self, merged: MergedInlet, request: AnyRequest, shown: Request) -> None:
         """One `proceed` of a stream. The reader takes its items, and we wait until it has."""
         runtime = self.runtime
+        if merged.open_session is not None:  # its block would not know that the state is new
+            raise RPCStreamingError(f"cannot open the session {request.method!r} a second time")
         inlet = Inlet(runtime, request.method, merged.changed)
         if (transform := shown._item_transform()) is not None:
             context = portable_context()

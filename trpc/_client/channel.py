@@ -140,6 +140,13 @@ class Channel(Destination):
             self._secure(attempt)
         self.submit(attempt)
 
+    def refusal(self, request: CallRequest[Any]) -> MakeError | None:
+        """A session's calls go on while its server drains."""
+        if (within := request.within) is None or not self.is_open:
+            return super().refusal(request)
+        is_late = within.has_said_leave or (within.is_leaving and request.mode != Mode.ONE_WAY)
+        return within.make_error if is_late or within.has_ended else None
+
     def share(self, size: int) -> SharedBuffer | None:
         return None if (end := self.end) is None else end.link.share(size)
 
@@ -339,9 +346,11 @@ class Channel(Destination):
         if not self._take(step):
             return False
         self.make_error = make_error
+        is_draining = step == "lose" and self.end is not None and not self.end.is_closed
         for attempt in self.backlog:
-            self.backlog.discard(attempt)
-            attempt.end(make_error(may_have_run=False))
+            if not (is_draining and attempt.request.within):
+                self.backlog.discard(attempt)
+                attempt.end(make_error(may_have_run=False))
         self.changed.notify()
         self.calls_changed.notify()
         return True

@@ -20,12 +20,13 @@ from .._connection.outlet import Outlet
 from .._errors import ProtocolError, RPCConnectionLost, RPCEncodeError
 from .._limits import KIB, LARGE
 from .._options import ClientSettings
-from .._protocol import ClientSession, Code, Failure, Mode, events
+from .._protocol import ClientSession, Code, Failure, Kind, Mode, events
 from .._runtime import Condition, Runtime, Task, is_cancellation
 from .._transport import Link
 from .attempt import Attempt, Backlog
 from .destination import MakeError
 from .request import Encoded
+from .session import OpenSession
 from .spent import check_unspent, spend
 from .upload import Upload
 
@@ -82,6 +83,14 @@ class ClientEnd(Connection[ClientSession]):
         # What goes to one rank in a turn must go to them all.
         if time_left is not None and time_left <= 0 and not attempt.turn:
             return attempt.end(timed_out(method, request.timeout or 0))
+        mode, within = request.mode, request.within
+        if within is not None and (within.has_ended or within.has_said_leave):
+            return attempt.end(within.make_error(may_have_run=False))
+        if (
+            request.is_entered
+            and (within or self.session).offer.method(method).kind == Kind.SESSION
+        ):
+            mode, attempt.is_session = Mode.SESSION, True
         streams = payload.streams if isinstance(payload, Parcel) else []
         try:
             if attempt.size > limits.max_message_size or arguments.depth > limits.max_nesting:
@@ -94,11 +103,12 @@ class ClientEnd(Connection[ClientSession]):
         attempt.id = id = self.session.start_call(
             method,
             payload,
-            request.mode,
+            mode,
             time_left,
             len(streams),
             request.window or 0,
             attempt.turn,
+            -1 if within is None else within.id,
         )
         is_alone = not self._attempts
         self._attempts[id] = attempt
@@ -176,6 +186,11 @@ class ClientEnd(Connection[ClientSession]):
                 self._end_attempt(event.id)
             case events.Error():
                 self._on_error(event.id, event.failure)
+            case events.Opened():
+                attempt = self._attempts[event.id]
+                method = attempt.request.method
+                attempt.mark_opened(OpenSession(self._channel, self, event.id, method, event.offer))
+                self.on_room()
             case events.Confirmed():
                 self._confirm(event.id, has_failed=event.has_failed)
                 self.on_room()

@@ -2,23 +2,56 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
+from .._connection.stream import Stream
 from .._methods import offered_by
 from .._options import ClientSettings
-from .._runtime import Block, Nursery
+from .._protocol import Mode
+from .._runtime import Block, Nursery, protected
 from .._transport import Address
 from .caller import Caller
 from .channel import HURRIED_GOODBYE, Channel
+from .entering import begin_exit, end_exit
 from .remote_method import RemoteMethod
 from .verbs import CallBuilder
+
+
+class EnterableCall(CallBuilder):
+    """Its block gives a stream or a session's client, whichever the server says the method is."""
+
+    @protected
+    async def __aenter__(self) -> Any:
+        await self._open().__aenter__()
+        return self._entered()
+
+    @protected
+    async def __aexit__(self, _type: object, error: BaseException | None, _trace: object) -> None:
+        try:
+            if (session := begin_exit(self._stream, error)) is not None:
+                try:
+                    await anext(self._stream)
+                except Exception as outcome:
+                    end_exit(session, error, outcome)
+        finally:
+            self._stream.close()
+
+    def _open(self) -> Stream[Any]:
+        request = self._make(Mode.STREAM)._replace(is_entered=True)
+        self._stream = self._caller.stream(request, is_implicit=False)
+        return self._stream
+
+    def _entered(self) -> Any:
+        if (session := self._stream._inlet.open_session) is None:
+            return self._stream
+        return SessionClient(self._caller.of_session(session), type(self))
 
 
 class Proxy:
     """Turns names into calls."""
 
     _caller: Caller
-    _call_type: ClassVar[type[CallBuilder]] = CallBuilder
+    _call_type: type[CallBuilder] = EnterableCall
     __iter__ = None  # or Python would iterate by way of __getitem__
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
@@ -58,6 +91,20 @@ class Client(Proxy):
 
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
+
+
+class SessionClient(Proxy):
+    """What a session's block gives. Every public name of it is a method of what was yielded."""
+
+    def __init__(self, caller: Caller, call_type: type[CallBuilder]) -> None:
+        self._caller = caller
+        self._call_type = call_type
+
+    def _service_class(self) -> type | None:
+        return None
+
+    def _remote_names(self) -> Iterable[str]:
+        return () if self._caller.within is None else self._caller.within.offer.methods
 
 
 def client_block(address: Address, settings: ClientSettings) -> Block[Client]:

@@ -10,6 +10,7 @@ from .._codec import Parcel, SharedBuffer
 from .._limits import COPIED_AT_ONCE
 from .._runtime import Runtime, portable_context
 from .._served import Served
+from .session import OpenSession
 
 A = TypeVar("A", covariant=True)
 B = TypeVar("B")
@@ -74,6 +75,10 @@ class CallRequest(NamedTuple, Generic[A]):
     #: The call whose handler makes this one, and whose deadline it may inherit.
     parent: Served | None = None
     window: int | None = None
+    #: The session whose method it calls.
+    within: OpenSession | None = None
+    #: Whether a `with` block makes it, so that it may open a session in place of a stream.
+    is_entered: bool = False
     #: When its caller gives up, and when the server is to. They differ by the caller's scopes.
     expiry: float = math.inf
     deadline: float = math.inf

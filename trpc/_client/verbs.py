@@ -9,7 +9,6 @@ from typing import Any, Generic, Literal, Protocol, TypeVar, overload
 
 from .._connection.stream import Stream, warn_never_sent
 from .._protocol import Mode
-from .._runtime import protected
 from .._served import served
 from .caller import Caller
 from .request import CallRequest, Values
@@ -94,15 +93,6 @@ class CallBuilder(Coroutine[Any, Any, Any]):
     def __aiter__(self) -> Stream[Any]:
         return self._caller.stream(self._make(Mode.STREAM), is_implicit=True)
 
-    @protected
-    async def __aenter__(self) -> Stream[Any]:
-        self._entered = self.remote_streaming()
-        return await self._entered.__aenter__()
-
-    @protected
-    async def __aexit__(self, *exc_info: object) -> None:
-        self._entered.close()
-
     def _resume(self, step: str, *arguments: Any) -> Any:
         """Once the coroutine has ended it is forgotten, so that the call can be sent again."""
         coroutine = self._coroutine or self._caller.call(self._make(Mode.UNARY))
@@ -121,7 +111,8 @@ class CallBuilder(Coroutine[Any, Any, Any]):
     ) -> CallRequest[Values]:
         self._guard = None
         values = Values(self._args, self._kwargs, metadata)
-        return CallRequest(values, self._method, mode, timeout, block, self._parent, window)
+        parent, within = self._parent, self._caller.within
+        return CallRequest(values, self._method, mode, timeout, block, parent, window, within)
 
 
 class Call(Coroutine[Any, Any, T_co], Generic[T_co]):
@@ -195,6 +186,18 @@ class Call(Coroutine[Any, Any, T_co], Generic[T_co]):
     ) -> Future[T_co | None]: ...
     @abstractmethod
     def remote_future(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class SessionCall(Protocol, Generic[T_co]):
+    """For type checkers: a typed client's call of a `@trpc.session` method."""
+
+    async def __aenter__(self) -> type[T_co]: ...
+
+    async def __aexit__(self, *exc_info: object) -> None: ...
+
+    def __enter__(self) -> type[T_co]: ...
+
+    def __exit__(self, *exc_info: object) -> None: ...
 
 
 class StreamCall(Protocol, Generic[T_co]):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from .._methods import offered_by
+from .._methods import offered_by, session_kind
 from . import registry
 from .annotations import Search, owner_of
 from .coders import coder_for
@@ -94,12 +94,22 @@ class Admitted:
         self._endpoints: list[tuple[Callable[..., Any], type | None]] = []
         self._endpoints_read = 0
         self._classes = _Classes()
+        # The classes, and the code of the functions, that have been added. Sessions add them often.
+        self._added: set[object] = set()
         self._buildable: set[type] = set()
         self._unresolved: set[str] = set()
 
     def add(self, functions: Iterable[Callable[..., Any]], owner: type | None = None) -> None:
         """Admit what these endpoints name. `owner` is their class, unless they are bound."""
         self._endpoints += [(function, owner) for function in functions]
+
+    def add_once(self, functions: Iterable[Callable[..., Any]]) -> None:
+        """For functions that are made anew for each session, as closures are."""
+        for function in functions:
+            inner = function.func if isinstance(function, partial) else function
+            if (code := getattr(inner, "__code__", type(inner))) not in self._added:
+                self._added.add(code)
+                self.add([function])
 
     def add_service(self, service: object) -> None:
         """Admit what a class's endpoints name. A function stands for the class that it gives."""
@@ -108,8 +118,9 @@ class Admitted:
         if callable(service) and not isinstance(service, type):
             (search := Search()).add_result(service)
             service = next(filter(_is_a_programs_own, search.classes), None)
-        if isinstance(service, type):
-            self.service = service
+        if isinstance(service, type) and service not in self._added:
+            self.service = self.service or service  # later ones are those that sessions yield
+            self._added.add(service)
             self.add(offered_by(service).values(), service)
 
     def find(self, cls: type) -> Registration | None:
@@ -148,7 +159,7 @@ class Admitted:
 
     def _up_to_date(self) -> _Classes:
         """Two threads may both do this work. Neither goes on before all of it has been done."""
-        if self._endpoints_read < (count := len(self._endpoints)):
+        while self._endpoints_read < (count := len(self._endpoints)):
             for function, owner in self._endpoints[self._endpoints_read : count]:
                 self._read(function, owner)
             self._endpoints_read = count
@@ -158,7 +169,10 @@ class Admitted:
         search = Search(owner or owner_of(function))
         search.add_parameters(function)
         in_parameters = list(search.classes)
-        search.add_result(function)
+        if session_kind(function):  # what it yields is served, and not sent
+            self.add_service(function)
+        else:
+            search.add_result(function)
         for cls in search.classes:
             self._classes.add(cls)
         self._buildable.update(in_parameters if self.only_parameters else search.classes)

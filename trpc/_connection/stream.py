@@ -53,6 +53,8 @@ class Inlet:
     _grant: Callable[[int, int], None]
     #: The decoder, if it puts tensors on a GPU. A task must then leave that to a thread.
     gpu_decoder: Decoder | None = None
+    #: What the client knows of the session, if the call has opened one in place of a stream.
+    open_session: Any = None
     _is_closed = False
 
     def __init__(self, runtime: Runtime, method: str, changed: Condition | None = None) -> None:
@@ -94,6 +96,11 @@ class Inlet:
     def mark_sent(self) -> None:
         self.is_sent = True
         self.changed.notify()
+
+    def mark_opened(self, session: object) -> None:
+        """The opening counts as an item that was read, since neither can be taken back."""
+        self.open_session = session
+        self.items_put = self._items_read = 1
 
     def put(self, payloads: list[Any]) -> None:
         if not self.has_ended:
@@ -173,7 +180,7 @@ class MergedInlet(Inlet):
 
     def follow(self, source: Inlet) -> None:
         """Its call has been sent."""
-        self.gpu_decoder = source.gpu_decoder
+        self.gpu_decoder, self.open_session = source.gpu_decoder, source.open_session
         self.mark_sent()
 
     def has_item(self) -> bool:

@@ -18,7 +18,7 @@ from .._client import Attempt, CallRequest, Channel, Encoded, Values
 from .._client.destination import MakeError
 from .._connection.failures import overloaded
 from .._connection.stream import Inlet
-from .._errors import RPCError, RPCRemoteError, RPCTimeout
+from .._errors import RPCError, RPCRemoteError, RPCStreamingError, RPCTimeout
 from .._options import ClientSettings
 from .._protocol import Kind, Method, Mode, Offer
 from .._runtime import Line, Nursery, Task, protected
@@ -94,7 +94,10 @@ class Group(Supervisor):
         name, most = request.method, self.settings.limits.max_in_flight
         if not request.block and len(self._tickets) >= most:
             raise overloaded(f"{name!r} was not sent: {self.address} is at max_in_flight={most}")
-        ticket, method = self._issue_ticket(request), self._offer.method(name)
+        if (method := self._offer.method(name)).kind == Kind.SESSION:
+            message = f"{name!r} is a session, which a group cannot open; use one rank's own client"
+            raise RPCStreamingError(message, TypeError(message))
+        ticket = self._issue_ticket(request)
         if method.kind == Kind.BATCHED and inlet is None:
             return partial(self._call_in_batch, ticket, self._join_batch(ticket, request, method))
         if method.kind == (Kind.FUNCTION if inlet is None else Kind.GENERATOR):

@@ -6,7 +6,7 @@ from .._client import Attempt, Channel
 from .._protocol import Kind, Mode
 
 # The kinds of room that have a bound of their own. A batched method's room is its name.
-_THREAD, _STREAM_THREAD, _TASK = 0, 1, 2
+_THREAD, _STREAM_THREAD, _TASK, _SESSION = range(4)
 Room = int | str
 
 
@@ -121,4 +121,6 @@ class Replica:
             return name, 0 if is_blocked else 2 * method.batch_size  # one runs, and one is next
         if method.kind == Kind.GENERATOR:
             return _STREAM_THREAD, session.offer.stream_threads
+        if method.kind == Kind.SESSION:
+            return _SESSION, session.limits.max_calls
         return _TASK, session.limits.max_in_flight

@@ -15,6 +15,8 @@ from .messages import (
     ERROR,
     HELD,
     HELLO,
+    LEAVE,
+    OPENED,
     PING,
     PONG,
     QUEUED,
@@ -27,7 +29,7 @@ from .messages import (
 from .offer import Offer
 from .outbox import Carrier
 from .session import Readers, Session, Window
-from .states import CALL_STATES, CANCELLED, ENDED
+from .states import CALL_STATES, CANCELLED, ENDED, OPEN
 
 
 class ClientSession(Session):
@@ -40,12 +42,15 @@ class ClientSession(Session):
         self.pings = self.pongs = 0
         #: The server's threads that run work for callers who have left. See `watch_threads`.
         self.held_threads = 0
+        # Open sessions take no slot, or they could leave none for their own calls. With each, the
+        # ids of its calls that may still be in the outbox, which its later calls must not overtake.
+        self._open_sessions: dict[int, list[int]] = {}
         self._stream_counts: dict[int, int] = {}
         self._next_id = 0
         self._greet(HELLO)
 
     def has_slot(self) -> bool:
-        return len(self.calls) < self.limits.max_in_flight
+        return len(self.calls) - len(self._open_sessions) < self.limits.max_in_flight
 
     def start_call(
         self,
@@ -56,15 +61,16 @@ class ClientSession(Session):
         streams: int = 0,
         window: int = 0,
         turn: int = 0,
+        within: int = -1,
     ) -> int:
         """Returns the call's id. Its stream arguments take the ids that follow.
 
-        `window`, unless 0, lowers a stream's first credit of items. For `turn`, see `events.Call`.
+        `window`, unless 0, lowers a stream's first credit. `events.Call` has the last two.
         """
         id = self._next_id
         self._next_id += 1 + streams
         self.calls[id] = mode
-        message = [CALL, id, None, 0, method, mode, time_left, streams, window, turn]
+        message = [CALL, id, None, 0, method, mode, time_left, streams, window, turn, within]
         if mode == Mode.STREAM:
             self.incoming[id] = self._first_window(window)
         if streams:
@@ -73,8 +79,20 @@ class ClientSession(Session):
             self.outgoing.update({id + 1 + index: Window() for index in range(streams)})
         size = len(payload)
         self._call_bytes[size > LARGE] += size
-        self.outbox.put_payload(message, payload)
+        if within < 0:
+            self.outbox.put_payload(message, payload)
+        else:
+            earlier = self._open_sessions[within]
+            earlier[:] = [*filter(self.outbox.holds, earlier), id]
+            self.outbox.put_payload(message, payload, last=len(earlier) > 1)
         return id
+
+    def leave(self, id: int, is_clean: bool) -> None:
+        """Leave an open session, behind its calls."""
+        if any(map(self.outbox.holds, self._open_sessions[id])):
+            self.outbox.put_in_turn(None, [LEAVE, id, is_clean])
+        else:
+            self.outbox.put([LEAVE, id, is_clean])
 
     def cancel(self, id: int) -> None:
         """That may make room."""
@@ -110,6 +128,8 @@ class ClientSession(Session):
 
     def _on_answer(self, id: int, kind: int, event: Event) -> Event | None:
         state = self.calls.pop(id, ENDED)
+        if state >= OPEN:
+            self._open_sessions.pop(id, None)
         if state in (CANCELLED, ENDED):
             # An END is how the server confirms a cancellation.
             self.dropped_replies += kind != END or state == ENDED
@@ -125,6 +145,15 @@ class ClientSession(Session):
     ) -> Event:
         self.offer = Offer.from_fields(*offer)
         return self._on_greeting(protocol, version, limits)
+
+    def _on_opened(self, id: int, methods: dict[Any, Any]) -> Event | None:
+        if (state := self.calls.get(id)) == CANCELLED:
+            return None
+        if state != Mode.SESSION or self.outbox.holds(id):
+            raise ProtocolError(f"call {id} is no session that could open")
+        self.calls[id], self._open_sessions[id] = OPEN, []
+        offer = self.offer
+        return events.Opened(id, Offer.from_fields(methods, offer.threads, offer.stream_threads))
 
     def _on_pong(self) -> Event:
         if self.pongs == self.pings:
@@ -163,6 +192,7 @@ class ClientSession(Session):
     _readers: ClassVar[Readers] = Session._readers | {
         WELCOME: _on_welcome,
         PONG: _on_pong,
+        OPENED: _on_opened,
         HELD: _on_held,
         RESULT: _on_result,
         END: _on_end,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from .._codec import Received
 from .messages import Failure
+from .offer import Offer
 
 
 @dataclass(slots=True)
@@ -23,6 +24,24 @@ class Call:
     streams: int
     #: For a call that a group makes in a turn: how many calls that turn has. Otherwise 0.
     turn: int
+    #: The id of the session whose method it calls, or -1.
+    within: int
+
+
+@dataclass(slots=True)
+class Opened:
+    """A session is open, and offers these methods."""
+
+    id: int
+    offer: Offer
+
+
+@dataclass(slots=True)
+class Leave:
+    """The block of a session has been left."""
+
+    id: int
+    is_clean: bool
 
 
 @dataclass(slots=True)
@@ -103,6 +122,8 @@ class Goodbye:
 Event = (
     Ready
     | Call
+    | Opened
+    | Leave
     | Result
     | Items
     | End

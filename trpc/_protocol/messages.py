@@ -34,6 +34,8 @@ PING = 17
 PONG = 18
 WATCH = 19
 HELD = 20
+OPENED = 21
+LEAVE = 22
 
 _PAYLOAD = (bytes | None, int)  # the body, or None after a BULK; the size of the data
 _FAILURE = (str, str, str | None, bytes | None)
@@ -42,8 +44,8 @@ FIELDS: dict[int, tuple[Any, ...]] = {
     HELLO: (str, int, dict),  # protocol, version, limits
     WELCOME: (str, int, dict, dict, int, int),  # the same; methods, threads, stream threads
     GOODBYE: _FAILURE,
-    # id, payload, method, mode, time left, streams, window, calls in its turn
-    CALL: (int, *_PAYLOAD, str, int, float | int | None, int, int, int),
+    # id, payload, method, mode, time left, streams, window, calls in its turn, session or -1
+    CALL: (int, *_PAYLOAD, str, int, float | int | None, int, int, int, int),
     RESULT: (int, *_PAYLOAD),
     ITEM: (int, *_PAYLOAD),
     END: (int,),
@@ -59,6 +61,8 @@ FIELDS: dict[int, tuple[Any, ...]] = {
     QUEUED: (int, bool),  # id, whether it now waits: for a thread, or if one-way for a place
     PING: (),
     PONG: (),
+    OPENED: (int, dict),  # a session's id, its methods
+    LEAVE: (int, bool),  # a session's id, whether its block was left cleanly
     WATCH: (),
     HELD: (int,),  # how many threads run work that nobody waits for
 }
@@ -73,6 +77,7 @@ class Mode:
     UNARY: Final = 0
     STREAM: Final = 1
     ONE_WAY: Final = 2
+    SESSION: Final = 3
 
 
 class Code:
@@ -101,7 +106,7 @@ class Failure(NamedTuple):
 # CBOR allows integers of a fixed width, so such a frame can be laid out, and known again, without
 # cbor2: a fixed head, the body, and the CBOR of the other fields, which seldom change.
 _LONE_HEAD = struct.Struct(">IHBBQBI")  # size, two array heads, kind, 0x1b, id, 0x5a, body's size
-_LONE_ARRAYS = {CALL: 0x818A, RESULT: 0x8184}
+_LONE_ARRAYS = {CALL: 0x818B, RESULT: 0x8184}
 _MOST_REMEMBERED = 1024
 _packed_rests: dict[tuple[Any, ...], bytes] = {}
 _checked_rests: dict[tuple[int, int, bytes], list[Any]] = {}

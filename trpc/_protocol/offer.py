@@ -18,6 +18,7 @@ class Kind:
     GENERATOR: Final = "generator"
     ASYNC_GENERATOR: Final = "async generator"
     BATCHED: Final = "batched"
+    SESSION: Final = "session"
 
 
 class Method(NamedTuple):

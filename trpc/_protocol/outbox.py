@@ -73,8 +73,8 @@ class Outbox:
         else:
             self.put(message, size)
 
-    def put_payload(self, message: list[Any], payload: bytes | Parcel) -> None:
-        """Send `[kind, id, None, 0, ...]` with a payload."""
+    def put_payload(self, message: list[Any], payload: bytes | Parcel, last: bool = False) -> None:
+        """Send `[kind, id, None, 0, ...]` with a payload. With `last`, it overtakes nothing."""
         size = len(payload)
         data: bytes | memoryview = b""
         if isinstance(payload, bytes):
@@ -83,14 +83,14 @@ class Outbox:
             self.large_bytes += size
             self._enqueue(_Queued(message[1], message, size, parcel=payload))
             return
-        elif payload.data_size >= WORTH_SHARING and self._put_shared(message, payload):
+        elif payload.data_size >= WORTH_SHARING and not last and self._put_shared(message, payload):
             return
         else:
             # A shared buffer is used again once its parcel has gone.
             data = payload.data_view() if payload.shared is None else payload.data()
             message[2:4] = payload.body, len(data)
         self.small_bytes += size
-        if self._queue and message[1] in self._queued_ids:
+        if self._queue and (last or message[1] in self._queued_ids):
             self._enqueue(_Queued(message[1], message, size, data))
             return
         if data:

@@ -1,5 +1,6 @@
 """The serving end. It answers every call exactly once, even one that was cancelled."""
 
+from collections.abc import Mapping
 from typing import ClassVar
 
 from .._codec import Parcel
@@ -14,6 +15,8 @@ from .messages import (
     END,
     ERROR,
     HELD,
+    LEAVE,
+    OPENED,
     PING,
     PONG,
     QUEUED,
@@ -23,7 +26,7 @@ from .messages import (
     Failure,
     Mode,
 )
-from .offer import Offer
+from .offer import Method, Offer
 from .outbox import Carrier
 from .session import Readers, Session, Window
 
@@ -34,6 +37,7 @@ class ServerSession(Session):
         self.state = "awaiting hello"
         # How many stream arguments each live call has.
         self.calls: dict[int, int] = {}
+        self._open_sessions: set[int] = set()  # among those. They take no slot.
         self._highest_id = -1  # a call with a higher id reuses none
         self._held_bytes = [0, 0]  # small, large
         self._has_announced_drain = False
@@ -67,6 +71,11 @@ class ServerSession(Session):
         if self._retire(id):
             self.outbox.put_payload([RESULT, id, None, 0], payload)
 
+    def send_opened(self, id: int, methods: Mapping[str, Method]) -> None:
+        if id in self.calls and not self.said_goodbye:
+            self._open_sessions.add(id)
+            self.outbox.put([OPENED, id, Offer(methods).to_fields()[0]])
+
     def send_end(self, id: int) -> None:
         if self._retire(id):
             self.outbox.put_in_turn(id, [END, id])
@@ -86,6 +95,7 @@ class ServerSession(Session):
         if streams is None:
             return False
         self.outgoing.pop(id, None)
+        self._open_sessions.discard(id)
         if streams:
             for stream in range(id + 1, id + 1 + streams):
                 self.incoming.pop(stream, None)
@@ -102,12 +112,13 @@ class ServerSession(Session):
         streams: int,
         window: int,
         turn: int,
+        within: int,
     ) -> Event:
         limits = self.limits
         payload = self._inbox.take_payload(body, data_size, limits.max_message_size)
         size = len(payload)
         if not (
-            Mode.UNARY <= mode <= Mode.ONE_WAY
+            Mode.UNARY <= mode <= Mode.SESSION
             and 0 <= streams <= (0 if mode == Mode.ONE_WAY else MAX_STREAM_ARGUMENTS)
             and 0 <= id < 2**63
             and len(method) <= MAX_METHOD_NAME
@@ -118,7 +129,7 @@ class ServerSession(Session):
             raise ProtocolError(f"call {id} is malformed")
         if id <= self._highest_id and any(map(self._is_live, range(id, id + streams + 1))):
             raise ProtocolError(f"call {id} reuses a live id")
-        if len(self.calls) >= limits.max_in_flight:
+        if len(self.calls) - len(self._open_sessions) >= limits.max_in_flight:
             raise ProtocolError(f"call {id} oversteps max_in_flight={limits.max_in_flight}")
         if self._held_bytes[size > LARGE] >= limits.max_buffered_bytes:
             raise ProtocolError(f"call {id} oversteps max_buffered_bytes")
@@ -130,7 +141,7 @@ class ServerSession(Session):
             self.outgoing[id] = self._first_window(window)
         if streams:
             self.incoming.update({id + 1 + index: Window() for index in range(streams)})
-        return events.Call(id, method, payload, mode, time_left, streams, turn)
+        return events.Call(id, method, payload, mode, time_left, streams, turn, within)
 
     def _is_live(self, id: int) -> bool:
         return id in self.calls or id in self.incoming or self.outbox.holds(id)
@@ -149,6 +160,9 @@ class ServerSession(Session):
         if self._held_threads:
             self.report_held_threads(self._held_threads)
 
+    def _on_leave(self, id: int, is_clean: bool) -> Event | None:
+        return events.Leave(id, is_clean) if id in self._open_sessions else None
+
     def _on_ping(self) -> None:
         self.outbox.put([PONG])
 
@@ -160,5 +174,6 @@ class ServerSession(Session):
         CANCEL: _on_cancel,
         END: _on_end,
         PING: _on_ping,
+        LEAVE: _on_leave,
         WATCH: _on_watch,
     }

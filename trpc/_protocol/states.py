@@ -22,6 +22,8 @@ from .messages import (
     HELLO,
     ITEM,
     ITEMS,
+    LEAVE,
+    OPENED,
     PING,
     PONG,
     QUEUED,
@@ -35,8 +37,8 @@ ConnectionState = Literal[
     "awaiting hello", "serving", "awaiting welcome", "calling", "draining", "closed"
 ]
 _FROM_EITHER = (ITEM, ITEMS, END, CANCEL, CREDIT, ACK, BULK, CHUNK, ABANDON)
-_FROM_CLIENT = (*_FROM_EITHER, CALL, PING, WATCH)
-_FROM_SERVER = (*_FROM_EITHER, RESULT, ERROR, QUEUED, PONG, HELD)
+_FROM_CLIENT = (*_FROM_EITHER, CALL, PING, WATCH, LEAVE)
+_FROM_SERVER = (*_FROM_EITHER, RESULT, ERROR, QUEUED, PONG, HELD, OPENED)
 
 # By the message that arrives.
 CONNECTION: dict[ConnectionState, dict[int, ConnectionState]] = {
@@ -52,8 +54,9 @@ CONNECTION: dict[ConnectionState, dict[int, ConnectionState]] = {
 }
 
 # A call's first state is its mode.
-CANCELLED: Final = 3
-ENDED: Final = 4
+OPEN: Final = 4
+CANCELLED: Final = 5
+ENDED: Final = 6
 
 # As its client sees it, by the answer that arrives or the CANCEL that it sends. To the server a
 # call is simply live, from its CALL until its one answer.
@@ -61,6 +64,8 @@ CALL_STATES: dict[int, dict[int, int]] = {
     Mode.UNARY: {RESULT: ENDED, ERROR: ENDED, CANCEL: CANCELLED},
     Mode.STREAM: {END: ENDED, ERROR: ENDED, CANCEL: CANCELLED},
     Mode.ONE_WAY: {END: ENDED, ERROR: ENDED, CANCEL: CANCELLED},
+    Mode.SESSION: {OPENED: OPEN, ERROR: ENDED, CANCEL: CANCELLED},
+    OPEN: {END: ENDED, ERROR: ENDED, CANCEL: CANCELLED},
     CANCELLED: {RESULT: ENDED, END: ENDED, ERROR: ENDED},
     ENDED: {},
 }

@@ -4,6 +4,7 @@ from .context import CallContext, current_call
 from .endpoints import endpoint, endpoints
 from .peer import Peer
 from .server import Server, ServerStatistics, serve
+from .session_method import session
 
 __all__ = [
     "CallContext",
@@ -14,4 +15,5 @@ __all__ = [
     "endpoint",
     "endpoints",
     "serve",
+    "session",
 ]

@@ -16,7 +16,9 @@ import inspect
 import logging
 import math
 import operator
+import threading
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager
 from contextvars import copy_context
 from functools import partial
 from threading import Thread, get_ident
@@ -44,6 +46,7 @@ from .._middleware import Request, run_chain
 from .._protocol import Code, Failure, Mode, ServerSession, events
 from .._runtime import (
     Condition,
+    Line,
     Task,
     ThreadJob,
     interruptible,
@@ -96,6 +99,11 @@ def _streams_in(value: object) -> Iterator[Stream[Any]]:
             yield from _streams_in(part)
 
 
+def _call_with(lock: AbstractContextManager[object], function: Callable[[], Any]) -> Any:
+    with lock:
+        return function()
+
+
 def send_answer(
     connection: Connection[ServerSession], id: int, method: str, mode: int, outcome: Outcome
 ) -> None:
@@ -115,6 +123,13 @@ def send_answer(
     connection.flush_or_batch(bool(session.calls))
 
 
+class _Session(Protocol):
+    """What a call knows of the session whose method it runs."""
+
+    order: Line
+    lock: "threading.RLock"
+
+
 class ServerCall:
     # Defaults, which most calls never change, and so need not set.
     state: State = "queued"
@@ -128,9 +143,11 @@ class ServerCall:
     inlets: tuple[Inlet, ...] = ()
     #: The batch that its handler waits for.
     batch: _OnAThread | None = None
-    #: For a one-way call that found the server full: its place in the line, and the wait there.
+    within: _Session | None = None
+    #: For a one-way call that found the server full, or a session's plain method: its place in a
+    #: line, and the wait there.
     place: Condition | None = None
-    wait_for_place: Callable[[], Awaitable[None]] | None = None
+    wait_for_place: Callable[[], Awaitable[object]] | None = None
     #: For a group's call that every rank must run, since the others may wait for this one in a
     #: collective. Its caller and its deadline can only ask it to stop.
     turn: Turn | None = None
@@ -235,7 +252,7 @@ class ServerCall:
         self.task = task
         served.set(self)
         if self._deadline != math.inf and self.turn is None:
-            task.cancel_after(self.time_left(), self.dispatcher.settings.cancel_again_after)
+            self._start_timer(task)
         try:
             try:
                 outcome = await self._produce()
@@ -264,6 +281,9 @@ class ServerCall:
         finally:
             self.task = self.activity = self.wait_for_place = None
             self._jobs = ()
+
+    def _start_timer(self, task: Task) -> None:
+        task.cancel_after(self.time_left(), self.dispatcher.settings.cancel_again_after)
 
     def _take(self, step: Step) -> bool:
         state = _NEXT_STATE[self.state].get(step)
@@ -384,6 +404,8 @@ class ServerCall:
             self._start()
             job = workers.start_generator(function, name)
         else:
+            if self.within is not None:
+                function = partial(_call_with, self.within.lock, function)
             is_timed = self._deadline != math.inf and self.mode == Mode.UNARY
             if is_timed and workers.are_all_busy and not self._jobs:
                 self._report_queued(True)
@@ -399,6 +421,9 @@ class ServerCall:
         del function
         self._jobs += (job,)
         await job.wait(self.dispatcher.runtime)
+        return self._result_of(job)
+
+    def _result_of(self, job: ThreadJob[Any]) -> Any:
         try:
             return job.result()
         except BaseException as error:
@@ -414,8 +439,20 @@ class ServerCall:
         shared = self.dispatcher.workers.one_thread
         run = operator.call if shared is None else partial(shared.run_step, copy_context())
         generator = run(partial(self.handler.function, *args, **kwargs))
+        if self.within is not None:
+            run = partial(self._step_in_session, self.within, run)
         self._outlet.pump_in_thread(generator, transform, run)
         return None
+
+    def _step_in_session(
+        self, within: _Session, run: Callable[[Callable[[], Any]], Any], step: Callable[[], Any]
+    ) -> Any:
+        """After its first step, a generator takes turns with the session's other plain methods."""
+        try:
+            return run(partial(_call_with, within.lock, step))
+        finally:
+            if self.place is not None and self.place in within.order:
+                self.dispatcher.runtime.post(within.order.leave, self.place)
 
     def _call_for_middleware(
         self, hold: Hold, args: list[Any], kwargs: dict[str, Any], transform: _Transform

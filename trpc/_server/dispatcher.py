@@ -1,25 +1,18 @@
 """What all of a server's connections and calls share: its handlers, its threads and its phase."""
 
 import math
+from collections.abc import Iterable
 from difflib import get_close_matches
 
 from .._connection.failures import describe
 from .._options import ServerSettings
-from .._protocol import Code, Failure, Kind, Method, Mode, Offer
+from .._protocol import Code, Failure, Mode, Offer
 from .._runtime import Condition, Line, Nursery
 from .endpoints import Handler
 from .workers import Workers
 
 # Of the servers that run in this process, so that a background task's batch can find its own.
 open_dispatchers: "dict[Dispatcher, None]" = {}
-
-
-def _method_of(handler: Handler) -> Method:
-    if (options := handler.batching) is not None and not handler.is_stream:
-        return Method(Kind.BATCHED, options.max_size, options.max_wait, options.idempotent)
-    if handler.is_stream:
-        return Method(Kind.GENERATOR if handler.is_threaded else Kind.ASYNC_GENERATOR)
-    return Method(Kind.FUNCTION if handler.is_threaded else Kind.COROUTINE)
 
 
 class Dispatcher:
@@ -50,24 +43,28 @@ class Dispatcher:
         return self.refusal is not None and self.runtime.now() >= self.end_of_grace
 
     def offer(self) -> Offer:
-        methods = {name: _method_of(handler) for name, handler in self.handlers.items()}
+        methods = {name: handler.method for name, handler in self.handlers.items()}
         return Offer(methods, self.settings.num_workers, self.settings.max_stream_threads)
 
-    def admit(self, method: str, mode: int, live_calls: int) -> Handler | Failure:
-        if self.refusal is not None:
-            return self.refusal
-        handler = self.handlers.get(method)
-        if handler is None:
-            nearest = get_close_matches(method, self.handlers, 1)
-            hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
-            message = f"method {method!r} not found at {self.address}{hint}"
-            return describe(Code.NOT_FOUND, message, AttributeError(message))
-        if handler.is_stream != (mode == Mode.STREAM):
+    def not_found(self, method: str, offered: Iterable[str], place: str) -> Failure:
+        nearest = get_close_matches(method, offered, 1)
+        hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+        message = f"method {method!r} not found {place}{hint}"
+        return describe(Code.NOT_FOUND, message, AttributeError(message))
+
+    def admit(self, handler: Handler, mode: int, live_calls: int) -> Handler | Failure:
+        method, message = handler.name, None
+        if handler.session and mode != Mode.SESSION:
+            message = f"{method!r} is a session; enter it with `async with`, or `with`"
+        elif handler.is_stream != (mode == Mode.STREAM) or (
+            mode == Mode.SESSION and not handler.session
+        ):
             message = (
                 f"{method!r} is a stream; read it with `async for` or remote_streaming()"
                 if handler.is_stream
                 else f"{method!r} is not a stream (no generator); await it, or use remote()"
             )
+        if message is not None:
             return describe(Code.STREAM, message, TypeError(message))
         # A one-way call has nobody to try again, so it waits for a place.
         if live_calls >= (most := self.settings.limits.max_calls) and mode != Mode.ONE_WAY:

@@ -13,7 +13,9 @@ from .._runtime import Condition, Task
 from .._transport import Link
 from .call import CALLER_LEFT, ServerCall, send_answer
 from .dispatcher import Dispatcher
+from .endpoints import Handler
 from .peer import Peer
+from .session import SESSION_HAS_ENDED, ServedSession
 from .turn import Turn
 
 logger = logging.getLogger("trpc")
@@ -51,6 +53,9 @@ class ServerEnd(Connection[ServerSession]):
             case events.Cancel():
                 self._calls[event.id].on_cancel()
                 self.on_room()
+            case events.Leave():
+                if isinstance(call := self._calls[event.id], ServedSession):
+                    call.on_leave(event.is_clean)
             case events.End():
                 self.inlets.pop(event.id).end()
             case events.Goodbye():
@@ -80,7 +85,8 @@ class ServerEnd(Connection[ServerSession]):
 
     def _on_call(self, arrival: events.Call) -> Awaitable[None] | None:
         dispatcher = self._dispatcher
-        handler = dispatcher.admit(arrival.method, arrival.mode, len(self._all_calls))
+        within = self._calls.get(arrival.within) if arrival.within >= 0 else None
+        handler = self._admit(arrival, within)
         if isinstance(handler, Failure):
             if arrival.turn:
                 self._join_turn(arrival.turn).note_answer()
@@ -89,25 +95,43 @@ class ServerEnd(Connection[ServerSession]):
             return None
         if self._starting and self.runtime.shuffles_tasks:
             last = self._starting[-1]
-            if last.handler is not handler or last.mode != arrival.mode:
+            if (last.handler, last.mode, last.within) != (handler, arrival.mode, within):
                 return self._admit_after_the_others(arrival)
-        call = self._calls[arrival.id] = ServerCall(dispatcher, self, self.peer, handler, arrival)
+        kind = ServedSession if handler.session else ServerCall
+        call = self._calls[arrival.id] = kind(dispatcher, self, self.peer, handler, arrival)
         if arrival.streams:
             ids = range(arrival.id + 1, arrival.id + 1 + arrival.streams)
             call.inlets = tuple(self._open_inlet(id, handler.name) for id in ids)
         if arrival.turn and (handler.is_threaded or handler.batching):
             call.turn = self._join_turn(arrival.turn)
-        if call.mode == Mode.ONE_WAY and (dispatcher.waiting_for_place or self._is_full()):
+        # A one-way call outlives its connection, and so does a session's rollback.
+        nursery = self.nursery if call.mode in (Mode.UNARY, Mode.STREAM) else dispatcher.nursery
+        if isinstance(within, ServedSession):
+            nursery = within.adopt(call)
+        elif call.mode == Mode.ONE_WAY and (dispatcher.waiting_for_place or self._is_full()):
             call.place = Condition()
             call.wait_for_place = partial(self._wait_for_place, call.id, call.place)
             dispatcher.waiting_for_place.join(call.place)
             self.session.report_queued(call.id, True)
         self._all_calls[call] = None
         self._starting.append(call)
-        # A one-way call outlives its connection.
-        nursery = dispatcher.nursery if call.mode == Mode.ONE_WAY else self.nursery
         nursery.start(self._run_next_call, handler.task_name)
         return None
+
+    def _admit(self, arrival: events.Call, within: ServerCall | None) -> Handler | Failure:
+        """A server that drains still takes the calls of its open sessions, which are running."""
+        dispatcher, method = self._dispatcher, arrival.method
+        if arrival.within < 0:
+            if dispatcher.refusal is not None:
+                return dispatcher.refusal
+            if (handler := dispatcher.handlers.get(method)) is None:
+                return dispatcher.not_found(method, dispatcher.handlers, f"at {dispatcher.address}")
+        elif not isinstance(within, ServedSession) or within.yielded is None:
+            return SESSION_HAS_ENDED
+        elif (handler := within.find(method)) is None:
+            place = f"in the session {within.handler.name!r}"
+            return dispatcher.not_found(method, within.yielded.methods, place)
+        return dispatcher.admit(handler, arrival.mode, len(self._all_calls))
 
     def _join_turn(self, size: int) -> Turn:
         if self._turn is None or not self._turn.not_arrived:
@@ -147,6 +171,8 @@ class ServerEnd(Connection[ServerSession]):
             del self._all_calls[call]
             if self._calls.get(call.id) is call:  # its id is free from its answer on
                 del self._calls[call.id]
+            if isinstance(call.within, ServedSession):
+                call.within.forget(call)
             if line := self._dispatcher.waiting_for_place:
                 if call.place is not None:
                     line.leave(call.place)

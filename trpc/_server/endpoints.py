@@ -15,7 +15,8 @@ from types import MappingProxyType, ModuleType
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
 
 from .._limits import MAX_METHOD_NAME
-from .._methods import MARK, batch_options, offered_by, offered_in
+from .._methods import MARK, batch_options, offered_by, offered_in, session_kind
+from .._protocol import Kind, Method
 from .endpoint_type import Endpoint
 
 if TYPE_CHECKING:
@@ -83,8 +84,6 @@ def endpoints(service: object, *, marked_only: bool = False) -> dict[str, Callab
 class Handler:
     """An offered function, and what kind it is."""
 
-    __slots__ = ("batching", "function", "is_stream", "is_threaded", "name", "subject", "task_name")
-
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         if not callable(function):
             raise TypeError(f"cannot offer {name!r}: a {type(function).__name__} is not callable")
@@ -94,8 +93,20 @@ class Handler:
         self.subject = f"the result of {name!r}"
         self.task_name = f"call of {name!r}"
         self.function = function
-        self.is_stream, self.is_threaded = _classify(function)
+        self.session = session_kind(function)
+        self.is_stream, self.is_threaded = (False, False) if self.session else _classify(function)
         self.batching = batch_options(function)
+
+    @property
+    def method(self) -> Method:
+        """As the handshake lists it."""
+        if self.session:
+            return Method(Kind.SESSION)
+        if self.is_stream:
+            return Method(Kind.GENERATOR if self.is_threaded else Kind.ASYNC_GENERATOR)
+        if (options := self.batching) is not None:
+            return Method(Kind.BATCHED, options.max_size, options.max_wait, options.idempotent)
+        return Method(Kind.FUNCTION if self.is_threaded else Kind.COROUTINE)
 
     def describe(self) -> dict[str, Any]:
         try:
@@ -103,7 +114,8 @@ class Handler:
         except (TypeError, ValueError):  # a built-in function may not tell
             signature = "(...)"
         doc = inspect.getdoc(self.function)
-        return {"name": self.name, "signature": signature, "doc": doc, "stream": self.is_stream}
+        kinds = {"stream": self.is_stream, "session": self.session is not None}
+        return {"name": self.name, "signature": signature, "doc": doc, **kinds}
 
 
 def name_function(func: Callable[..., Any], name: str | None) -> Handler:

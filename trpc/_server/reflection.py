@@ -7,6 +7,7 @@ from .._served import served
 from .call import ServerCall
 from .dispatcher import Dispatcher
 from .endpoints import Handler
+from .session import ServedSession
 from .stacks import stack_of
 
 _MOST_CALLS_LISTED = 1000
@@ -19,12 +20,17 @@ def reflection_handlers(
 
     async def describe(stacks: bool = False) -> dict[str, Any]:
         now = dispatcher.runtime.now()
-        others = [call for call in calls if call is not served.get()]
+        own = served.get()
+        within = own.within if isinstance(own, ServerCall) else None
+        handlers = dispatcher.handlers
+        if isinstance(within, ServedSession) and (yielded := within.yielded) is not None:
+            handlers = {name: found for name in yielded.methods if (found := yielded.handler(name))}
+        others = [call for call in calls if call is not own]
         return {
             "address": dispatcher.address,
             "methods": [
                 handler.describe()
-                for name, handler in sorted(dispatcher.handlers.items())
+                for name, handler in sorted(handlers.items())
                 if name not in built_in
             ],
             "calls": [

@@ -59,7 +59,19 @@ def frame(*messages, tail=b""):
 
 
 def call(id, method, *args, mode=UNARY, streams=0, body=None, data_size=0):
-    return [CALL, id, body or cbor2.dumps([args, {}]), data_size, method, mode, None, streams, 0, 0]
+    return [
+        CALL,
+        id,
+        body or cbor2.dumps([args, {}]),
+        data_size,
+        method,
+        mode,
+        None,
+        streams,
+        0,
+        0,
+        -1,
+    ]
 
 
 class RawPeer:

@@ -121,6 +121,9 @@ def converse():
         lambda: answers.report_held_threads(1),
         lambda: calls.start_call("turn", b"1", 0, window=1, turn=2),
         lambda: answers.report_queued(6, True),
+        lambda: calls.start_call("open", b"1", 3),
+        lambda: answers.send_opened(7, {"step": Method("function")}),
+        lambda: [calls.start_call("step", b"1", 0, within=7), calls.leave(7, True)],
         lambda: answers.announce_drain(Failure("refused", "draining")),
         lambda: answers.say_goodbye(Failure("cancelled", "bye")),
     ]

@@ -31,7 +31,7 @@ from .ends import End, exchange, identify, payload, ready_ends
 
 
 def call(id, mode=Mode.UNARY, streams=0, time_left=None):
-    return [CALL, id, b"body", 0, "method", mode, time_left, streams, 0, 0]
+    return [CALL, id, b"body", 0, "method", mode, time_left, streams, 0, 0, -1]
 
 
 def test_the_handshake_agrees_on_the_lower_of_each_limit():
@@ -169,10 +169,10 @@ def test_a_reply_to_an_unknown_finished_or_cancelled_call_is_dropped_and_counted
         ([[BULK, 1 << 40, 1, False]], "outside the limits"),
         ([[BULK, 2 * MIB, 1, True]], "is not"),
         (
-            [[BULK, 2 * MIB, 1, False], [CALL, 0, None, 0, "m", 0, None, 0, 0, 0]],
+            [[BULK, 2 * MIB, 1, False], [CALL, 0, None, 0, "m", 0, None, 0, 0, 0, -1]],
             "before its payload",
         ),
-        ([[CALL, 0, b"", 9, "m", 0, None, 0, 0, 0]], "more bytes"),
+        ([[CALL, 0, b"", 9, "m", 0, None, 0, 0, 0, -1]], "more bytes"),
         ([[RESULT, 0, b"", 0]], "out of place"),
         ([[HELLO, "trpc", VERSION, {}]], "out of place"),
         ([[CANCEL, "0"]], "wrong fields"),
@@ -231,7 +231,7 @@ def test_the_protocol_imports_no_loop_socket_or_clock():
 def test_a_frame_is_ordinary_cbor_however_it_was_packed(id, size):
     for message in (
         [RESULT, id, bytes(size), 0],
-        [CALL, id, bytes(size), 0, "é", 1, None, 2, 0, 0],
+        [CALL, id, bytes(size), 0, "é", 1, None, 2, 0, 0, -1],
     ):
         plain = cbor2.dumps([message])
         for _ in range(2):  # the second time, its last fields are remembered

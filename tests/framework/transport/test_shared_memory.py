@@ -358,7 +358,7 @@ _MISDEEDS = {
     "an offer without a descriptor": lambda peer: peer.send_record(_OFFER, 0),
     "a segment that was never offered": lambda peer: peer.send_record(_ATTACH, 7),
     "the same, briefly": lambda peer: peer.send_record(_ATTACH_BRIEFLY, 7),
-    "data in no segment": lambda peer: peer.send([CALL, 0, b"", -9, "echo", 0, None, 0, 0, 0]),
+    "data in no segment": lambda peer: peer.send([CALL, 0, b"", -9, "echo", 0, None, 0, 0, 0, -1]),
     "a segment that was never lent": lambda peer: peer.send_record(_RETURN, 7),
     "segments without end": lambda peer: [
         peer.send_record(_OFFER, number, linux.create_sealed_memory(2 * MIB))

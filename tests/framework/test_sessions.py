@@ -1,0 +1,422 @@
+"""`@trpc.session`: state on the server that lives exactly as long as a block of the caller's."""
+
+import dataclasses
+import gc
+import os
+import signal
+import threading
+import time
+import weakref
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, contextmanager
+
+import anyio
+import numpy as np
+import pytest
+import trio
+
+import trpc
+from trpc.testing import Network, joined
+
+from .faults.watching import Outcomes, error_of, read_to_the_end
+from .journal import Journal
+
+ONE_WAY = {"need_response": False}
+
+
+@dataclasses.dataclass
+class Entry:
+    amount: int
+
+
+class Transaction:
+    def __init__(self, journal):
+        self._journal = journal
+        self._amounts = []
+        self._is_busy = False
+
+    def add(self, entry: Entry) -> Entry:
+        self._amounts.append(entry.amount)
+        return Entry(sum(self._amounts))
+
+    def append(self, number, ballast=None):
+        with self._alone():
+            self._amounts.append(number)
+
+    def append_each(self, count):
+        for number in range(count):
+            with self._alone():
+                yield number
+
+    @trpc.batched()
+    def double(self, numbers):
+        with self._alone():
+            return [2 * number for number in numbers]
+
+    async def amounts(self):
+        return self._amounts
+
+    async def total(self, numbers):
+        return sum([number async for number in numbers])
+
+    async def wait(self):
+        with self._journal.span():
+            await anyio.sleep_forever()
+
+    def block(self):
+        with self._journal.span():
+            self._journal.block("release")
+
+    def close(self):
+        raise KeyError("no such row")
+
+    async def pid(self):
+        return os.getpid()
+
+    @trpc.session
+    async def savepoint(self) -> AsyncIterator["Transaction"]:
+        with outcome_in(self._journal, "savepoint "):
+            yield Transaction(self._journal)
+
+    @contextmanager
+    def _alone(self):
+        assert not self._is_busy
+        self._is_busy = True
+        time.sleep(0.0005)
+        self._is_busy = False
+        yield
+
+
+@contextmanager
+def outcome_in(journal, prefix=""):
+    try:
+        yield
+    except BaseException:
+        journal.note(prefix + "rolled back")
+        raise
+    journal.note(prefix + "committed")
+
+
+class Bank:
+    def __init__(self):
+        self.journal = Journal()
+
+    @trpc.session
+    def plain(self, fails=None) -> Iterator[Transaction]:
+        self._step("open", fails)
+        if fails == "slowly":
+            self.journal.block("release")
+        with outcome_in(self.journal):
+            yield self._begin()
+        self._step("close", fails)
+
+    @trpc.session
+    async def coroutine(self, fails=None) -> AsyncIterator[Transaction]:
+        self._step("open", fails)
+        with outcome_in(self.journal):
+            try:
+                yield self._begin()
+            finally:
+                await anyio.sleep(0.001)  # a rollback may wait, even for a caller that has died
+                self.journal.note("cleaned up")
+        self._step("close", fails)
+
+    async def entries(self):
+        return self.journal.entries
+
+    def _begin(self):
+        transaction = Transaction(self.journal)
+        self.last = weakref.ref(transaction)
+        return transaction
+
+    def _step(self, step, fails):
+        self.journal.note(step)
+        if fails == step:
+            raise ValueError(f"cannot {step}")
+
+
+each_kind = pytest.mark.parametrize("kind", ["plain", "coroutine"])
+
+
+def outcomes(bank):
+    return [entry for entry in bank.journal.entries if entry.endswith(("committed", "rolled back"))]
+
+
+@each_kind
+async def test_what_it_yields_is_served_as_a_service_is(kind, backend, address):
+    async def numbers():
+        yield 1
+        yield 2
+
+    async with trpc.serve(bank := Bank(), address) as server:
+        async with trpc.connect(server.address, Bank) as client:
+            async with client[kind]() as first, client[kind]() as second:
+                assert await first.add(Entry(2)) == Entry(2)
+                assert await first.add(Entry(3)) == Entry(5)
+                assert await second.amounts() == []
+                assert await read_to_the_end(first.append_each(3)) == [0, 1, 2]
+                assert (await first.total(numbers()), await first.double(4)) == (3, 8)
+                async with first.savepoint() as inner:
+                    assert await inner.amounts() == []
+                await error_of(first.close(), KeyError)
+                assert "did you mean 'add'" in str(await error_of(first.ad()))
+                await error_of(first.entries(), trpc.RPCMethodNotFound)
+                await error_of(client.amounts(), trpc.RPCMethodNotFound)
+                described = await trpc.connection(first).describe()
+                kinds = {method["name"]: method["session"] for method in described["methods"]}
+                assert (kinds["add"], kinds["savepoint"]) == (False, True)
+            assert outcomes(bank) == ["savepoint committed", "committed", "committed"]
+            assert not (await error_of(first.amounts(), trpc.RPCCancelled)).may_have_run
+            assert server.statistics().calls_running == 0
+    gc.collect()
+    assert bank.last() is None
+
+
+@each_kind
+def test_a_plain_script_enters_it_with_with(kind, make_address):
+    with trpc.RPCServer(bank := Bank()) as server:
+        server.bind(make_address("unix"))
+        server.start()
+        with trpc.RPCClient(server.address) as client:
+            with client[kind]() as transaction:
+                for number in range(30):
+                    transaction.append(number).remote_future(**ONE_WAY)
+                with transaction.append_each(2) as stream:
+                    assert list(stream) == [0, 1]
+                assert transaction.amounts().remote() == list(range(30))
+                transaction.append(30).remote_future(**ONE_WAY)
+                amounts = bank.last()._amounts
+            assert amounts == list(range(31))
+            with pytest.raises(ZeroDivisionError), client[kind]():
+                raise ZeroDivisionError
+            assert outcomes(bank) == ["committed", "rolled back"]
+
+
+@each_kind
+async def test_the_generators_errors_are_raised_on_entry_and_on_exit(kind, backend):
+    async with joined(Bank()) as client:
+        with pytest.raises(ValueError, match="cannot open"):
+            async with client[kind]("open"):
+                pytest.fail("it was entered")
+        with pytest.raises(ValueError, match="cannot close"):
+            async with client[kind]("close"):
+                pass
+
+
+@each_kind
+@pytest.mark.parametrize("how", ["error", "cancellation", "deadline", "hang-up", "shutdown"])
+async def test_any_other_end_rolls_back_once_its_calls_have_ended(kind, how, backend, make_address):
+    async def use(scope):
+        async with client[kind]() as transaction, transaction.savepoint():
+            await transaction.wait().remote_async(**ONE_WAY)
+            await bank.journal.wait("began")
+            if how == "error":
+                raise ZeroDivisionError
+            if how == "shutdown":
+                return await server.shutdown()
+            if how == "hang-up":
+                client._caller.destination.end.close()
+                return await bank.journal.wait("rolled back")
+            if how == "cancellation":
+                scope.cancel()
+            await anyio.sleep_forever()
+
+    async with trpc.serve(bank := Bank(), make_address("unix")) as server:
+        async with trpc.connect(server.address) as client:
+            with anyio.move_on_after(0.3 if how == "deadline" else None) as scope:
+                with pytest.raises((ZeroDivisionError, trpc.RPCCancelled, trpc.RPCConnectionLost)):
+                    await use(scope)
+                assert how != "error" or outcomes(bank)[-1] == "rolled back"
+            await bank.journal.wait("rolled back")
+    assert outcomes(bank) == ["savepoint rolled back", "rolled back"]
+    assert bank.journal.entries.index("ended") < bank.journal.entries.index("rolled back")
+    assert bank.journal.count("cleaned up") == (kind == "coroutine")
+
+
+async def test_a_caller_that_leaves_as_it_opens_has_it_rolled_back(backend):
+    async with joined(bank := Bank()) as client:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(client.plain("slowly").__aenter__)
+            await bank.journal.wait("open")
+            tasks.cancel_scope.cancel()
+        await client.entries()
+        bank.journal.note("release")
+        await bank.journal.wait("rolled back")
+    assert outcomes(bank) == ["rolled back"]
+
+
+@each_kind
+async def test_a_clean_exit_cancels_and_joins_its_calls_before_it_resumes(kind, backend):
+    async with joined(bank := Bank()) as client, anyio.create_task_group() as tasks:
+        calls = Outcomes(tasks)
+        async with client[kind]() as transaction:
+            calls.start(transaction.wait())
+            calls.start(transaction.block())
+            await bank.journal.wait("began", 2)
+            threading.Timer(0.05, bank.journal.note, ["release"]).start()
+        assert bank.journal.count("ended") == 2
+    assert [type(error) for error in calls] == [trpc.RPCCancelled] * 2
+    assert outcomes(bank) == ["committed"]
+
+
+async def test_a_block_that_a_timeout_leaves_does_not_wait_for_the_stuck_thread(backend):
+    async with joined(bank := Bank()) as client:
+        with pytest.raises(trpc.RPCTimeout):
+            async with client.plain() as transaction:
+                await transaction.block().remote_async(timeout=0.05)
+        assert outcomes(bank) == []
+        bank.journal.note("release")
+        await bank.journal.wait("rolled back")
+
+
+def test_its_plain_methods_run_one_at_a_time_and_in_order_whatever_their_sizes(make_address):
+    ballast = np.zeros(3 << 20, "u1")
+    with trpc.RPCServer(Bank()) as server:
+        server.bind(make_address("tcp"))
+        server.start()
+        with trpc.RPCClient(server.address, max_buffered_bytes=4 << 20) as client:
+            with client.plain() as each, each.append_each(50) as stream:
+                futures = [each.double(n).remote_future() for n in range(20)]
+                for number in range(40):
+                    call = each.append(number, None if number % 5 else ballast)
+                    futures.append(call.remote_future())
+                assert list(stream) == list(range(50))
+                assert [future.result() for future in futures] == [*range(0, 40, 2), *[None] * 40]
+                assert each.amounts().remote() == list(range(40))
+
+
+@each_kind
+async def test_open_sessions_hold_no_thread_and_no_slot(kind):
+    async with joined(bank := Bank(), max_in_flight=2, num_workers=1) as client:
+        async with AsyncExitStack() as stack:
+            sessions = [await stack.enter_async_context(client[kind]()) for _ in range(2)]
+            threads = threading.active_count()
+            sessions += [await stack.enter_async_context(client[kind]()) for _ in range(20)]
+            assert [await session.amounts() for session in sessions] == [[]] * 22
+            assert threading.active_count() <= threads
+    assert outcomes(bank) == ["committed"] * 22
+
+
+async def test_no_other_connection_can_reach_it(autojump_clock):
+    network = Network()
+    async with trpc.serve(Bank(), network.address):
+        async with trpc.connect(network.address) as owner, trpc.connect(network.address) as other:
+            await other.entries()
+            async with owner.coroutine() as transaction:
+                stolen, end = transaction._caller.within, other._caller.destination.end
+                end.session._open_sessions[stolen.id] = []
+                other._caller.within = type(stolen)(
+                    other._caller.destination, end, stolen.id, "", None
+                )
+                assert "session has ended" in str(await error_of(other.amounts()))
+                del end.session._open_sessions[stolen.id]
+
+
+async def test_it_must_be_entered():
+    async with joined(bank := Bank()) as client:
+        for call in (client.plain(), read_to_the_end(client.plain())):
+            assert "is a session; enter it" in str(await error_of(call, TypeError))
+    assert bank.journal.entries == []
+
+
+async def test_on_an_instance_it_is_a_context_manager():
+    bank = Bank()
+    with bank.plain() as transaction:
+        assert type(transaction) is Transaction
+    async with bank.coroutine() as transaction:
+        assert type(transaction) is Transaction
+    assert outcomes(bank) == ["committed"] * 2
+    with pytest.raises(TypeError, match="needs a generator"):
+        trpc.session(lambda self: None)
+
+
+@each_kind
+@pytest.mark.parametrize("side", ["client", "server"])
+@pytest.mark.parametrize("meddling", ["none", "gives up", "tries again"])
+async def test_middleware_sees_it_and_its_calls_and_cannot_fake_a_commit(kind, side, meddling):
+    seen, scopes = [], []
+
+    async def middleware(request, proceed):
+        if request.side != side:
+            return await proceed()
+        seen.append(request.method)
+        with anyio.CancelScope() as scope:
+            scopes.append(scope)
+            return await proceed()
+        return await proceed() if meddling == "tries again" else None
+
+    async def use():
+        async with client[kind]() as transaction:
+            await transaction.amounts()
+            if meddling != "none":
+                scopes[0].cancel()
+                await bank.journal.wait("rolled back")
+
+    async with joined(bank := Bank(), middleware=[middleware]) as client:
+        await (use() if meddling == "none" else error_of(use()))
+    assert seen == [kind, "amounts"]
+    assert outcomes(bank) == ["committed" if meddling == "none" else "rolled back"]
+
+
+async def test_a_server_that_drains_serves_its_open_sessions_to_their_end(autojump_clock):
+    network = Network()
+    async with trpc.serve(bank := Bank(), network.address) as server:
+        async with trpc.connect(network.address) as client, client.coroutine() as transaction:
+            server.shutdown_nowait(grace=60)
+            await trio.sleep(30)
+            await error_of(client.entries(), trpc.RPCCancelled)
+            assert await transaction.amounts() == []
+    assert outcomes(bank) == ["committed"]
+
+
+async def test_in_a_pool_it_stays_on_its_member_through_a_roll_and_ends_with_it(backend):
+    async with trpc.pool(Bank, 2, idempotent=["plain", "amounts"]) as pool:
+        members = trpc.members(pool)
+        async with (
+            anyio.create_task_group() as tasks,
+            pool.plain() as first,
+            pool.plain() as second,
+        ):
+            assert {await first.pid(), await second.pid()} == {member.pid for member in members}
+            old, pid = members[0], await first.pid()
+            tasks.start_soon(members.roll)
+            await members.wait_until(lambda: old.state == "draining")
+            for each in (first, second):
+                assert [await each.add(Entry(1)) for _ in range(3)][-1] == Entry(3)
+            assert await first.pid() == pid
+        with pytest.raises(trpc.RPCConnectionLost, match="SIGKILL"):
+            async with pool.plain() as transaction:
+                os.kill(await transaction.pid(), signal.SIGKILL)
+                await error_of(transaction.amounts(), trpc.RPCConnectionLost)
+
+
+async def test_a_group_refuses_it_by_name():
+    async with trpc.group(Bank, 1) as ranks:
+        assert "'plain' is a session" in str(await error_of(ranks.plain().__aenter__()))
+        assert await ranks.entries() == [[]]
+
+
+@pytest.mark.worker
+async def test_a_plain_generator_cannot_leave_its_thread_without_gradients():
+    torch = pytest.importorskip("torch")
+
+    class Model:
+        @trpc.session
+        def evaluate(self):
+            with torch.no_grad():
+                yield self
+
+        def has_gradients(self):
+            return torch.is_grad_enabled()
+
+    async with joined(Model(), num_workers=1) as client:
+        assert "belong to a thread" in str(await error_of(client.evaluate().__aenter__()))
+        assert await client.has_gradients()
+
+
+@pytest.mark.worker
+def test_an_engine_refuses_it_by_name():
+    from gpu_worker._engine.check import check_engine
+
+    with pytest.raises(TypeError, match=r"Bank\.plain is a session"):
+        check_engine(Bank(), 1)

@@ -1,0 +1,238 @@
+"""A session on the server: a call that enters a context manager, and serves what that gives.
+
+Its task holds a nursery for the session's calls. However the session ends, the task first cancels
+and joins those, and then leaves the context manager, exactly once. Once the session is open, its
+caller's end and a shutdown only ask the task to do that, so that a rollback can still `await`.
+"""
+
+import math
+import sys
+import threading
+from collections.abc import Callable
+from contextvars import Context
+from functools import partial
+from typing import Any
+
+from .._errors import RPCCancelled, RPCOverloaded, RPCStreamingError
+from .._protocol import Code, Failure, Mode
+from .._runtime import (
+    Condition,
+    Line,
+    Nursery,
+    Task,
+    ThreadJob,
+    interruptible,
+    is_cancellation,
+    portable_context,
+)
+from .call import CALLER_LEFT, Outcome, ServerCall
+from .endpoints import Handler
+from .yielded import Yielded
+
+SESSION_HAS_ENDED = Failure(Code.REFUSED, "the call was refused: its session has ended")
+_ENDED_FIRST = Failure(Code.CANCELLED, "the call was cancelled: its session has ended")
+_CUT_SHORT = Failure(Code.STREAM, "the server's middleware ended the session, or never opened it")
+
+
+class ServedSession(ServerCall):
+    #: While it is open: what it serves, and the nursery of its calls.
+    yielded: Yielded | None = None
+    _nursery: Nursery
+    #: None until its caller has left the block, and then whether that was clean.
+    _is_left_cleanly: bool | None = None
+    _is_running = _has_opened = _has_closed_as_asked = _is_abandoned = False
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.calls: dict[ServerCall, None] = {}
+        #: Its plain methods start in the order of their calls, and run one at a time.
+        self.order = Line()
+        self.lock = threading.RLock()
+        self._changed = Condition()
+
+    def find(self, method: str) -> Handler | None:
+        """Any server's own methods, such as `describe`, work in a session too."""
+        assert self.yielded is not None
+        if method.startswith("trpc."):
+            return self.dispatcher.handlers.get(method)
+        return self.yielded.handler(method)
+
+    def adopt(self, call: ServerCall) -> Nursery:
+        self.calls[call], call.within = None, self
+        if call.handler.is_threaded:
+            place = call.place = Condition()
+            self.order.join(place)
+            is_first = partial(self.order.is_first, place)
+            call.wait_for_place = partial(place.wait_for, is_first, self.dispatcher.runtime)
+        return self._nursery
+
+    def forget(self, call: ServerCall) -> None:
+        del self.calls[call]
+        if call.place is not None:
+            self.order.leave(call.place)
+        if self.yielded is None:
+            self._changed.notify()
+
+    def on_leave(self, is_clean: bool) -> None:
+        if self._is_left_cleanly is None:
+            self._is_left_cleanly, self.yielded = is_clean, None
+            self._changed.notify()
+
+    def cancel(self, reason: Failure) -> None:
+        if not self._has_opened:
+            return super().cancel(reason)
+        if self._take("cancel"):
+            self.reason, self.yielded = self.reason or reason, None
+            self._close_streams()
+            self._changed.notify()
+
+    def abandon(self) -> None:
+        self._is_abandoned = True
+        super().abandon()
+        if self.task is not None:
+            self.task.cancel()
+
+    def _start_timer(self, task: Task) -> None:
+        """The wait in `_serve` has the deadline."""
+
+    def _encode(self, value: Any) -> Outcome:
+        return None if self._has_closed_as_asked else _CUT_SHORT
+
+    @interruptible
+    async def _invoke(self, args: list[Any], kwargs: dict[str, Any], transform: Any = None) -> None:
+        if self._has_opened or self._is_running:
+            raise RPCStreamingError(f"cannot open the session {self.handler.name!r} a second time")
+        self._is_running = True
+        rollback = RPCCancelled(f"the session {self.handler.name!r} ended without a clean exit")
+        try:
+            if self.handler.session == "plain":
+                await self._hold_plain(args, kwargs, rollback)
+            else:
+                self._start()
+                async with self.handler.function(*args, **kwargs) as service:
+                    await self._serve(service, rollback)
+        except RPCCancelled as error:
+            if error is not rollback:
+                raise
+        finally:
+            self._is_running = False
+            del rollback  # its traceback holds this frame
+        if self._is_left_cleanly is False:
+            self._has_closed_as_asked = True
+
+    async def _serve(self, service: object, rollback: RPCCancelled) -> None:
+        """Returns if the caller has left its block cleanly, and raises if not."""
+        runtime, changed = self.dispatcher.runtime, self._changed
+        if self.reason is not None or (self.task is not None and self.task.cancel_called):
+            raise rollback  # the caller left as the session opened
+        async with runtime.open_nursery() as self._nursery:
+            try:
+                self.yielded = Yielded(service, self.dispatcher)
+                self._has_opened = True
+                self._connection.session.send_opened(self.id, self.yielded.methods)
+                self._connection.flush_or_batch(False)
+                await self._wait_until(lambda: self._is_left_cleanly is not None)
+                if self._is_left_cleanly:  # one-way calls are children of the block
+                    self._cancel_calls(but_one_way=True)
+                    await self._wait_until(lambda: not self.calls)
+            finally:
+                self.yielded = None
+                if self.calls:
+                    self._cancel_calls(but_one_way=False)
+                    await runtime.shielded(
+                        partial(changed.wait_for, lambda: not self.calls, runtime)
+                    )
+        if self.reason is not None or not self._is_left_cleanly:
+            raise rollback
+        self._has_closed_as_asked = True
+
+    async def _wait_until(self, is_met: Callable[[], object]) -> None:
+        """Or until the session is cancelled."""
+        left = None if self._deadline == math.inf else self.time_left()
+        runtime = self.dispatcher.runtime
+        if not await self._changed.wait_for(lambda: self.reason or is_met(), runtime, left):
+            self.cancel(self._expiry())
+
+    def _cancel_calls(self, *, but_one_way: bool) -> None:
+        reason = None if self.reason is CALLER_LEFT else self.reason
+        for call in list(self.calls):
+            if not (but_one_way and call.mode == Mode.ONE_WAY):
+                call.cancel(reason or _ENDED_FIRST)
+
+    # A plain generator takes a worker thread for each of its two steps, and none between them.
+
+    async def _hold_plain(
+        self, args: list[Any], kwargs: dict[str, Any], rollback: RPCCancelled
+    ) -> None:
+        context, entered = portable_context(), []
+
+        def enter() -> Any:
+            manager, modes = self.handler.function(*args, **kwargs), _torch_modes()
+            service = manager.__enter__()
+            if _torch_modes() != modes:  # other calls on this thread would get them, and ours not
+                error = RuntimeError(
+                    f"the session {self.handler.name!r} cannot yield inside no_grad, "
+                    "inference_mode or autocast, which belong to a thread; use them in its methods"
+                )
+                manager.__exit__(type(error), error, None)
+                raise error
+            entered.append(manager)
+            return service
+
+        try:
+            service = await self._invoke_in_thread(partial(context.run, enter))
+            await self._serve(service, rollback)
+        except BaseException as error:
+            thrown = rollback if is_cancellation(error) else error
+            for job in self._jobs:  # a thread cannot be interrupted, so it may yet reach the yield
+                await job.see_through(self.dispatcher.runtime)
+            if entered:
+                await self._exit_plain(entered[0], context, thrown)
+            raise
+        await self._exit_plain(entered[0], context, None)
+
+    async def _exit_plain(
+        self, manager: Any, context: Context, error: BaseException | None
+    ) -> None:
+        workers, runtime = self.dispatcher.workers, self.dispatcher.runtime
+        outcome: ThreadJob[Any] = ThreadJob(lambda: None)
+
+        def leave() -> None:
+            with self.lock:
+                context.run(manager.__exit__, error and type(error), error, None)
+
+        async def wait_for_thread(task: Task) -> None:
+            try:
+                await workers.reserve(self._connection, self.handler.name)
+                job = workers.start_function(leave, self)
+                await job.wait(runtime)
+                outcome.finish(job.error)
+            except RPCOverloaded as refusal:
+                outcome.finish(RuntimeError(f"the session could not be closed: {refusal}"))
+            finally:
+                outcome.finish()
+
+        if workers.are_all_busy:  # in a task of its own, since ours may have been cancelled
+            self.dispatcher.nursery.start(wait_for_thread, f"close of {self.handler.name!r}")
+        else:
+            await workers.reserve(self._connection, self.handler.name)  # which does not wait
+            outcome = workers.start_function(leave, self)
+        self._jobs = (outcome,)  # so that a server that has shut down can leave it behind
+        patience = self.dispatcher.settings.thread_timeout if self._is_abandoned else None
+        try:
+            await outcome.see_through(runtime, patience)
+        finally:
+            if not outcome.is_done:
+                self._jobs = ()
+        self._result_of(outcome)
+
+
+def _torch_modes() -> object:
+    if (torch := sys.modules.get("torch")) is None or not hasattr(torch, "is_grad_enabled"):
+        return True, False, False, False  # a thread's defaults, if the generator imports it
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled("cuda"),
+        torch.is_autocast_enabled("cpu"),
+    )
