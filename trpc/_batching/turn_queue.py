@@ -29,10 +29,12 @@ class TurnQueue(Queue):
         if self._batch is not batch:
             return
         batch.is_collecting = False
-        # By their ids, since a small call may have overtaken a large one on this rank alone.
+        # By their ids, since middleware may have let them through in another order on this rank.
         for item in sorted(waiting, key=lambda item: item.call.id if item.call else 0):
             del waiting[item]
             batch.add(item)
+            if item.call is not None:
+                turn.in_the_batch.add(item.call.id)
         if not is_whole:
             message = (
                 f"a group's batch of {self._function.name!r} lacks calls that the server's "

@@ -240,9 +240,11 @@ class ClientEnd(Connection[ClientSession]):
 
     def _on_queued(self, id: int, is_queued: bool) -> None:
         attempt = self._attempts.get(id)
-        if attempt is not None and attempt.request.mode != Mode.ONE_WAY:
+        if attempt is not None:
             attempt.is_queued = is_queued
-        elif is_queued:
+            if attempt.request.mode != Mode.ONE_WAY:
+                return
+        if is_queued:
             self.waiting_for_place.add(id)
         else:
             self._take_up(id)

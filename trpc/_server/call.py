@@ -529,7 +529,7 @@ class ServerCall:
             self._release_payload()
             self._close_streams()
             if self.turn is not None:
-                self.turn.note_answer()
+                self.turn.note_answer(self.id)
             if (goodbye := self.dispatcher.goodbye).code == Code.FAILED:
                 self._connection.session.say_goodbye(goodbye)  # it answers every call
             outcome = self.reason or outcome

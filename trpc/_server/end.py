@@ -89,7 +89,7 @@ class ServerEnd(Connection[ServerSession]):
         handler = self._admit(arrival, within)
         if isinstance(handler, Failure):
             if arrival.turn:
-                self._join_turn(arrival.turn).note_answer()
+                self._join_turn(arrival.turn).note_answer(arrival.id)
             self.session.release_call(len(arrival.payload))
             send_answer(self, arrival.id, arrival.method, arrival.mode, handler)
             return None
@@ -135,7 +135,7 @@ class ServerEnd(Connection[ServerSession]):
 
     def _join_turn(self, size: int) -> Turn:
         if self._turn is None or not self._turn.not_arrived:
-            self._turn = Turn(size)
+            self._turn = Turn(size, self.session)
         self._turn.not_arrived -= 1
         self._turn.changed.notify()
         return self._turn

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
-from .._client import Encoded, Values
-from .._codec import Encoder, Parcel
-from .._errors import RPCEncodeError
+from ..._client import Encoded, Values
+from ..._codec import Encoder, Parcel
+from ..._errors import RPCEncodeError
 
 T = TypeVar("T")
 

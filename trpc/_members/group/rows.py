@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
-from .._client import Attempt
-from .._codec import Received
-from .._connection.base import Connection
-from .._connection.devices import to_device
-from .._connection.stream import Inlet
-from .._errors import RPCStreamingError
+from ..._client import Attempt
+from ..._codec import Received
+from ..._connection.base import Connection
+from ..._connection.devices import to_device
+from ..._connection.stream import Inlet
+from ..._errors import RPCStreamingError
 from .broadcast import Broadcast
 
 
@@ -46,13 +46,16 @@ class Rows:
         self._credit_passed_on: object = self._credit
         reader.attach(self._decode, self._on_credit, items, self._window_bytes)
 
-    def has_news(self) -> bool:
+    def has_work(self) -> bool:
         has_row = all(inlet.has_item() for inlet in self._inlets)
         return has_row or self._credit is not self._credit_passed_on or self.is_ending()
 
     def has_finished_step(self) -> bool:
         """Whether each rank has yielded or ended, or one has failed."""
-        return self._broadcast.has_failed() or all(
+        return self._broadcast.has_failed() or self.has_heard_from_every_rank()
+
+    def has_heard_from_every_rank(self) -> bool:
+        return all(
             attempt.state == "done" or inlet.has_item()
             for attempt, inlet in zip(self._attempts, self._inlets, strict=True)
         )
@@ -78,7 +81,8 @@ class Rows:
     def has_caught_up(self) -> bool:
         """After a failure: whether the others have sent as many items as the failed rank."""
         ranks = list(zip(self._attempts, self._inlets, strict=True))
-        rows = min(inlet.items_put for attempt, inlet in ranks if attempt.state == "done")
+        ended = [inlet.items_put for attempt, inlet in ranks if attempt.state == "done"]
+        rows = min(ended, default=0)
         return all(inlet.items_put >= rows for _, inlet in ranks)
 
     async def deliver(self) -> None:

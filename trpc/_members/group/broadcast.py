@@ -8,12 +8,16 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from .._client import Attempt, CallRequest, Channel, Encoded
-from .._connection.failures import invites_retry
-from .._connection.stream import Inlet
-from .._errors import RPCError, RPCMethodNotFound, RPCRemoteError, RPCStreamingError
-from .._protocol import Mode
+from ..._client import Attempt, CallRequest, Channel, Encoded
+from ..._connection.failures import invites_retry
+from ..._connection.stream import Inlet
+from ..._errors import RPCError, RPCMethodNotFound, RPCRemoteError, RPCStreamingError
+from ..._protocol import Mode
 from .ticket import Ticket
+
+# A rank counts the calls of a batch as they arrive. In place of one that could not be sent, it gets
+# this call, which it refuses.
+_PLACEHOLDER = CallRequest(Encoded((b"",), 0), "", Mode.UNARY)
 
 
 class Broadcast:
@@ -37,6 +41,8 @@ class Broadcast:
         self._on_lost = on_lost
         self._is_stream = requests[0].mode == Mode.STREAM
         self._first_errors: dict[int, tuple[int, BaseException]] = {}
+        self._reached: set[Attempt] = set()  # those that their ranks have been sent
+        self._failed_uploads: set[int] = set()  # by the calls' indexes
         # The caller may leave while a large argument is still on its way to some of the ranks.
         self._until_sent = ExitStack()
         turn = len(requests) if is_in_turn else 0
@@ -56,27 +62,31 @@ class Broadcast:
                 self.attempts[rank].append(attempt)
         self._all = [attempt for attempts in self.attempts for attempt in attempts]
 
-    def send(self) -> None:
+    async def send(self) -> None:
+        """Call by call, or a small one might overtake a large one on some of the ranks."""
         self.ticket.has_begun = True
-        for channel, attempts in zip(self._channels, self.attempts, strict=True):
-            for attempt in attempts:
+        for attempts in zip(*self.attempts, strict=True):
+            for channel, attempt in zip(self._channels, attempts, strict=True):
                 channel.submit(attempt)
+            if not _are_sent(attempts):
+                await self.ticket.wait(partial(_are_sent, attempts))
+            for channel, attempt in zip(self._channels, attempts, strict=True):
+                if attempt.turn > 1 and attempt not in self._reached:
+                    channel.submit(Attempt(_PLACEHOLDER, turn=attempt.turn))
+        self._until_sent.close()
 
     def is_sent(self) -> bool:
-        """To every rank, or it has failed to be."""
-        if any(attempt.state in ("unsent", "being read") for attempt in self._all):
-            return False
-        self._until_sent.close()
-        return True
+        return _are_sent(self._all)
 
     def has_reached_a_rank(self) -> bool:
-        return any(attempt.state in ("sent", "done") for attempt in self._all)
+        return bool(self._reached)
+
+    def has_reached_every_rank(self) -> bool:
+        return len(self._reached) == len(self._all)
 
     def cancel(self) -> None:
-        for channel, attempts in zip(self._channels, self.attempts, strict=True):
-            for attempt in attempts:
-                if attempt.state != "done":
-                    channel.cancel(attempt)
+        for index in range(len(self.attempts[0])):
+            self._cancel_call(index)
         self._until_sent.close()
 
     def close(self) -> None:
@@ -96,26 +106,39 @@ class Broadcast:
     def has_ended(self) -> bool:
         return all(attempt.state == "done" and not attempt.is_running for attempt in self._all)
 
-    def is_in_trouble(self) -> bool:
+    def has_ended_or_is_in_trouble(self) -> bool:
         unfinished = self.unfinished_ranks()
-        return any(
-            self.is_suspect or all(each.error or each.has_failed_there for each in attempts)
+        return not unfinished or any(
+            self.is_suspect or all(map(_has_failed, self._in_the_batch(attempts) or attempts))
             for rank, attempts in enumerate(self.attempts)
             if rank not in unfinished
         )
 
-    def is_unanimous(self) -> bool:
-        """Whether each call has failed on all ranks or on none."""
+    def is_aligned(self) -> bool:
+        """Whether each call was in the batch of every rank, or of none."""
         return all(
-            len({attempt.error is None for attempt in attempts}) == 1
+            len(set(map(self._was_left_out, attempts))) == 1
             for attempts in zip(*self.attempts, strict=True)
         )
+
+    def has_failed_as_a_whole(self) -> bool:
+        """Whether some rank's batch gave an error for each of its calls, as when it raises."""
+        batches = map(self._in_the_batch, self.attempts)
+        return any(batch and all(map(_has_failed, batch)) for batch in batches)
+
+    def was_refused(self) -> bool:
+        """Whether the first error says that its rank has not run the call."""
+        return 0 in self._first_errors and _never_ran(self._first_errors[0][1])
 
     def has_failed(self, index: int = 0) -> bool:
         return index in self._first_errors
 
     def fail(self, rank: int, error: BaseException, index: int = 0) -> None:
         self._first_errors.setdefault(index, (rank, error))
+
+    def outcome(self, index: int = 0) -> Sequence[Attempt] | BaseException:
+        error = self.error(index)
+        return [attempts[index] for attempts in self.attempts] if error is None else error
 
     def error(self, index: int = 0) -> BaseException | None:
         """The first error of a call, with its rank's name."""
@@ -133,16 +156,43 @@ class Broadcast:
             self._first_errors[index] = rank, error
         return error
 
+    def _was_left_out(self, attempt: Attempt) -> bool:
+        """A rank says "queued" of a call that it answers without having put it in the batch."""
+        return attempt.is_queued or attempt not in self._reached
+
+    def _in_the_batch(self, attempts: Sequence[Attempt]) -> list[Attempt]:
+        return [attempt for attempt in attempts if not self._was_left_out(attempt)]
+
+    def _cancel_call(self, index: int) -> None:
+        for channel, attempts in zip(self._channels, self.attempts, strict=True):
+            if attempts[index].state != "done":
+                channel.cancel(attempts[index])
+
     def _on_step(self, rank: int, index: int) -> None:
         attempt = self.attempts[rank][index]
+        if attempt.state == "sent" or attempt.is_running:
+            self._reached.add(attempt)
         if (error := attempt.error) is not None:
             self.fail(rank, error, index)
             if isinstance(error, RPCError) and self._channels[rank].make_error is not None:
                 self._on_lost(rank, error)
-            elif attempt.upload_ids and not attempt.has_failed_there and not self.is_suspect:
-                self.is_suspect = True  # the caller's own stream has raised
-                self.cancel()
+            elif attempt.upload_ids and not attempt.has_failed_there:
+                self._failed_uploads.add(index)
+        # The caller's own stream has raised, so the call is cancelled, once every rank has it.
+        if index in self._failed_uploads and _are_sent([each[index] for each in self.attempts]):
+            self._failed_uploads.remove(index)
+            self.is_suspect = True
+            self._cancel_call(index)
         self.ticket.notify()
+
+
+def _are_sent(attempts: Sequence[Attempt]) -> bool:
+    """Or have failed to be."""
+    return all(attempt.state in ("sent", "done") for attempt in attempts)
+
+
+def _has_failed(attempt: Attempt) -> bool:
+    return attempt.error is not None or attempt.has_failed_there
 
 
 def _never_ran(error: BaseException | None) -> bool:

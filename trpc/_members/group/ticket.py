@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from .._client import CallRequest, Encoded
-from .._client.destination import MakeError
-from .._connection.failures import timed_out
-from .._runtime import Condition, Runtime
+from ..._client import CallRequest, Encoded
+from ..._client.destination import MakeError
+from ..._connection.failures import timed_out
+from ..._runtime import Condition, Runtime
 
 
 class Ticket(Condition):
