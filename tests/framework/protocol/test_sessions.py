@@ -161,7 +161,7 @@ def test_a_reply_to_an_unknown_finished_or_cancelled_call_is_dropped_and_counted
         ([call(0), call(1), call(2)], "max_in_flight=2"),
         ([call(0, streams=1), [ITEM, 1, b"", 0]], "overstepped its credit"),
         ([call(0, Mode.STREAM), [CREDIT, 0, -1, 0]], "taken back"),
-        ([call(0, mode=3)], "malformed"),
+        ([call(0, mode=4)], "malformed"),
         ([call(0, time_left=float("nan"))], "malformed"),
         ([call(0, Mode.ONE_WAY, streams=1)], "malformed"),
         ([[ACK, 0, 1, 0]], "never sent"),
