@@ -7,6 +7,7 @@ from typing import Any
 
 from ._blocking.client_block import ClientBlock
 from ._client import Client, run_client
+from ._limits import check_seconds
 from ._methods import offered_by
 from ._options import ClientSettings, ServerSettings, check_names
 from ._runtime import Block, Nursery
@@ -18,9 +19,12 @@ __all__ = ["Network", "joined"]
 
 
 class _Joined(ClientBlock[Client]):
-    def __init__(self, service: object, network: Network, options: dict[str, Any]) -> None:
+    def __init__(
+        self, service: object, network: Network, grace: float, options: dict[str, Any]
+    ) -> None:
         super().__init__(network.address)
         self._network = network
+        self._grace = grace
         self._server = serve(service, network.address, **ServerSettings.pick(options))
         self._settings = ClientSettings.parse(ClientSettings.pick(options))
         methods = endpoints(service)
@@ -30,14 +34,18 @@ class _Joined(ClientBlock[Client]):
 
     async def _run(self, nursery: Nursery, block: Block[Client]) -> None:
         async with self._server:
-            await run_client(Address.parse(self._network.address), self._settings, nursery, block)
+            address = Address.parse(self._network.address)
+            await run_client(address, self._settings, nursery, block, self._grace)
 
 
-def joined(service: object, network: Network | None = None, **options: Any) -> ClientBlock[Client]:
+def joined(
+    service: object, network: Network | None = None, *, grace: float = 30.0, **options: Any
+) -> ClientBlock[Client]:
     """Serve `service`, and give a client of it: async for `async with`, an RPCClient for `with`.
 
     Pass a `network` to delay or cut the link. Each option goes to whichever of `serve` and
-    `connect` takes it, or to both.
+    `connect` takes it, or to both. A clean exit waits `grace` seconds for the one-way calls.
     """
+    check_seconds("grace", grace)
     check_names(options, ServerSettings.names() | ClientSettings.names())
-    return _Joined(service, network or Network(), options)
+    return _Joined(service, network or Network(), grace, options)

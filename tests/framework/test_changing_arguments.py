@@ -163,6 +163,31 @@ async def test_a_pools_retry_sends_what_was_first_sent(make_address):
     assert seen == [[0]]
 
 
+@pytest.mark.parametrize("size", [8, 100_000, LARGER])
+@pytest.mark.parametrize("kind", ["array", "tensor"])
+async def test_a_retry_by_middleware_sends_what_was_first_sent_or_fails(kind, size):
+    (make, if_large), seen = VALUES[kind], []
+    value = make(size)
+
+    async def twice(request, proceed):
+        seen.append(await proceed())
+        try:
+            overwrite(value)  # as another task might
+        except ValueError:
+            seen.append("the write fails")
+        try:
+            seen.append(await proceed())
+        except trpc.RPCEncodeError:
+            seen.append("the call fails")
+
+    async with trpc.serve(Reader(), (network := Network()).address):
+        async with trpc.connect(network.address, middleware=[twice]) as client:
+            await client.distinct(value=value)
+    after_write = {"the write fails": [if_large, [0]], "the call fails": [if_large]}[if_large]
+    assert seen == [[0], *(after_write if size == LARGER else [[0]])]
+    overwrite(value)
+
+
 async def generate():
     for number in range(100):
         yield number

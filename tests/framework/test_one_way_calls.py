@@ -8,7 +8,7 @@ import pytest
 import trio
 
 import trpc
-from trpc.testing import Network
+from trpc.testing import Network, joined
 
 from .journal import Journal
 
@@ -185,3 +185,29 @@ async def test_a_groups_one_way_call_does_not_wait_for_the_call_before_it(tmp_pa
         await ranks.write(1).remote_async(timeout=20, **ONE_WAY)
         await anyio.Path(gate).write_text("open")
     assert written(path) == [1]
+
+
+async def test_a_clean_exit_from_joined_waits_for_them_too(tmp_path):
+    async with joined(Diary(path := tmp_path / "diary")) as diary:
+        for number in range(100):
+            await diary.write(number).remote_async(**ONE_WAY)
+    assert written(path) == list(range(100))
+
+
+_NEVER_CLOSES = """
+    import sys, trpc
+
+    client = trpc.RPCClient(sys.argv[1], max_in_flight=4)
+    for number in range(100):
+        client.note(number).remote_future(need_response=False)
+"""
+
+
+def test_a_program_that_never_closes_its_client_delivers_them(remote_address, processes):
+    journal = Journal()
+    with trpc.RPCServer({"note": journal.note}, num_workers=1) as server:
+        server.bind(remote_address)
+        server.start()
+        assert processes.script(_NEVER_CLOSES, server.address).wait() == 0
+        journal.block(99)
+    assert journal.entries == list(range(100))

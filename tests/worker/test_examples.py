@@ -6,6 +6,7 @@ from argparse import Namespace
 
 import pytest
 
+import gpu_worker  # noqa: F401 (it registers the classes of its answers)
 import trpc
 
 from .processes import ROOT, last_word_of, started

@@ -1,5 +1,8 @@
 """RPCClient, and the verbs that only it has. Each posts a delegate to the portal's loop."""
 
+import atexit
+import logging
+import sys
 import weakref
 from collections.abc import AsyncIterable, Generator, Iterable
 from concurrent.futures import Future, InvalidStateError
@@ -25,6 +28,8 @@ from .._runtime import Block, Condition, Runtime, ThreadPool
 from .._transport import Address
 from .portal import Portal
 
+logger = logging.getLogger("trpc")
+
 Service = TypeVar("Service")
 if TYPE_CHECKING:
     import typing_extensions
@@ -37,6 +42,23 @@ else:
 _MOST_UNSENT_FUTURES = 4096
 # A host that drops our packets must not hold up the constructor for long.
 _LONGEST_FIRST_DIAL = 1.0
+
+
+# The blocks of the clients that are open. Each one's thread keeps it alive until it has closed.
+_open_clients: "weakref.WeakKeyDictionary[Portal[Client], weakref.ref[Destination]]"
+_open_clients = weakref.WeakKeyDictionary()
+
+
+@atexit.register
+def _deliver_one_way_calls() -> None:
+    """A program that never closes its client must not lose them. After an error, it is hurried."""
+    for portal, reference in [] if hasattr(sys, "last_value") else list(_open_clients.items()):
+        if (destination := reference()) is not None and destination.has_had_one_way_calls:
+            destination.closing_thread = get_ident()
+            try:
+                portal.close()
+            except RPCCancelled as error:
+                logger.error("%s", error)
 
 
 class BlockingCaller(Caller):
@@ -225,6 +247,7 @@ class RPCClient(Proxy, Generic[Class_co]):
             self._caller = BlockingCaller(destination, self._finishers)
             # Calls, streams and futures refer to the caller, so this waits for the last of them.
             weakref.finalize(self._caller, _stop_if_running, weakref.ref(portal)).atexit = False
+            _open_clients[portal] = weakref.ref(destination)
             # A server that is up now is then known to have been, even if it stops before we call.
             destination.changed.block_until(lambda: destination.has_dialled, _LONGEST_FIRST_DIAL)
             return self

@@ -9,17 +9,19 @@ Without middleware, arguments are encoded by the verb's own thread, so that is w
 import copy
 import math
 from collections.abc import AsyncIterable, Awaitable, Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple, Self
 
 import anyio
 
+from .._codec.copying import copy_small_buffers
 from .._connection.devices import wait_for_device
-from .._connection.failures import timed_out
+from .._connection.failures import timed_out, torn
 from .._connection.stream import Inlet, MergedInlet, Stream
 from .._connection.tracebacks import drop_our_frames
 from .._errors import RPCEncodeError, RPCRemoteError, RPCStreamingError, RPCTimeout
-from .._limits import MAX_METHOD_NAME, check_count, check_seconds
+from .._limits import COPIED_AT_ONCE, MAX_METHOD_NAME, check_count, check_seconds
 from .._middleware import Request, run_chain
 from .._protocol import Mode
 from .._runtime import Runtime, current_runtime, portable_context, protected
@@ -111,6 +113,8 @@ class Caller:
     ) -> Delegate:
         """Make a call that is no stream for a caller who is not on the loop. Post its `start`."""
         self._check_not_forked()
+        if request.mode == Mode.ONE_WAY:
+            self.destination.has_had_one_way_calls = True
         if not self.middleware:
             request = self._encode(request)
         return Delegate(self.destination, request.method, partial(self._perform, request), on_done)
@@ -258,15 +262,35 @@ class Caller:
                 await wait_for_device(self.runtime, parcel)
             values = self.destination.copy_values(*values)
         assert isinstance(values, Values)
-        arguments = list(values.args), dict(values.kwargs), dict(values.metadata or {})
+        # Middleware may wait, and try again, while other tasks write to the caller's arrays.
+        args, kwargs = copy_small_buffers(values.args), values.kwargs
+        kwargs = copy_small_buffers(kwargs) if kwargs else kwargs
+        arguments = list(args), dict(kwargs), dict(values.metadata or {})
         is_stream = request.mode == Mode.STREAM
         shown = Request("client", request.method, *arguments, is_stream, self.destination.address)
 
         def proceed() -> Awaitable[Any]:
             latest = request.with_arguments(Values(shown.args, shown.kwargs, shown.metadata))
-            return self._stream_into(merged, latest, shown) if merged else self._send(latest)
+            if merged is not None:
+                return self._stream_into(merged, latest, shown)
+            return self._send_guarded(latest, large, locks)
 
-        return await run_chain(self.middleware, shown, proceed)
+        large: list[Encoded] = []
+        with ExitStack() as locks:
+            return await run_chain(self.middleware, shown, proceed)
+
+    async def _send_guarded(
+        self, request: AnyRequest, large: list[Encoded], locks: ExitStack
+    ) -> Any:
+        """Arguments that were too large to copy stay locked from one attempt to the next."""
+        if any(parcel.has_changed() for earlier in large for parcel in earlier.parcels):
+            raise torn(f"the arguments of {request.method!r} again")
+        encoded = self._encode(request)
+        if encoded.arguments.size > COPIED_AT_ONCE:
+            locks.close()
+            large[:] = [encoded.arguments]
+            locks.enter_context(encoded.arguments.unchanging())
+        return await self._send(encoded)
 
     @protected
     async def _stream_into(self, merged: MergedInlet, request: AnyRequest, shown: Request) -> None:

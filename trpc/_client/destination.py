@@ -57,6 +57,7 @@ class Destination(ABC):
         self.closing_thread: int | None = None
         #: When a server last showed that it takes up one-way calls.
         self.progressed_at = -math.inf
+        self.has_had_one_way_calls = False
         # One-way calls whose verbs have not returned yet: in middleware, or waiting for room.
         self._one_way_callers = 0
         self._dropped_count = 0

@@ -112,9 +112,14 @@ def client_block(address: Address, settings: ClientSettings) -> Block[Client]:
 
 
 async def run_client(
-    address: Address, settings: ClientSettings, nursery: Nursery, block: Block[Client]
+    address: Address,
+    settings: ClientSettings,
+    nursery: Nursery,
+    block: Block[Client],
+    grace: float | None = None,
 ) -> None:
+    """`grace` is for a server that ends with the block: the time that its one-way calls get."""
     channel = Channel(nursery, address, settings)
     block.started(Client(Caller(channel)), channel.close, channel.on_crash)
-    block.exit_error = await channel.finish(block, None)
+    block.exit_error = await channel.finish(block, grace)
     await block.wait_unless_hurried(channel.wait_closed, None, HURRIED_GOODBYE)

@@ -19,7 +19,7 @@ from pathlib import PurePath
 from types import MemberDescriptorType
 from typing import Any
 
-from .._limits import KIB
+from .._limits import COPIED_AT_ONCE, KIB
 from . import libraries, registry, standard
 from .records import has_fields
 from .tags import Unbuildable, Unsendable
@@ -45,6 +45,14 @@ def copy_result(value: Any) -> Any:
 def copy_buffers(value: Any) -> Any:
     """A copy of only the arrays and tensors, and of what holds them. The rest is shared."""
     return _Copier(only_buffers=True).copy_unless_too_deep(value)
+
+
+def copy_small_buffers(value: Any) -> Any:
+    """`copy_buffers` for a value that is quick to copy. Any other is returned as it is."""
+    try:
+        return _Copier(only_buffers=True, budget=COPIED_AT_ONCE).copy_unless_too_deep(value)
+    except NoCheapCopy:
+        return value
 
 
 def copy_cheaply(value: Any) -> Any:
@@ -157,10 +165,12 @@ class _Copier:
         return self._copies[place][1]
 
     def _copy_tensor(self, tensor: Any, torch: Any) -> Any:
+        if not tensor.is_cpu and self._budget < math.inf:
+            raise NoCheapCopy
         if tensor.layout is not torch.strided or tensor.is_nested:
             self._spend(_CHEAP)
             return tensor.clone()
-        self._spend(tensor.nbytes if tensor.is_cpu else _CHEAP)
+        self._spend(tensor.nbytes)
         is_trained = tensor.requires_grad and tensor.is_leaf
         place = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
         view = *place, tensor.is_conj(), tensor.is_neg(), tensor.requires_grad, is_trained
