@@ -69,7 +69,8 @@ def _check_one_way_calls(schedule, ledger):
         needless = dropped > sum(history.outcome != "result" for _, history in made)
         ledger.expect(is_disturbed or not needless, "one-way", "a live server's were dropped")
         # A server that has taken a call up may still end before the call starts.
-        ends_later = any(life.ending and life.end_of_grace >= left for life in ledger.lives)
+        taken_up = left - schedule.delay * TICK
+        ends_later = any(life.ending and life.end_of_grace >= taken_up for life in ledger.lives)
         if client not in ledger.crashed and not ends_later and not schedule.server_patience:
             missing += sum(
                 history.outcome == "result" and not history.runs and call.timeout is None

@@ -88,7 +88,7 @@ class Schedule:
         return min(options.get(name, float("inf")) for options in sides)
 
 
-class _Dice(random.Random):
+class Dice(random.Random):
     def chance(self, probability):
         return self.random() < probability
 
@@ -103,7 +103,7 @@ class _Dice(random.Random):
 
 
 def plan(seed):
-    dice = _Dice(seed)
+    dice = Dice(seed)
     span = dice.pick(1, 2, 4, 8)
     clients = dice.pick(1, 1, 1, 1, 2)
     has_large = dice.chance(0.03)

@@ -37,7 +37,8 @@ async def pause(ticks):
 class Recorded:
     """Notes how a run stops."""
 
-    def __init__(self, run):
+    def __init__(self, run, now=trio.current_time):
+        self._now = now
         self._run = run
 
     def __enter__(self):
@@ -45,7 +46,7 @@ class Recorded:
 
     def __exit__(self, kind, error, traceback):
         run = self._run
-        run.stopped = trio.current_time()
+        run.stopped = self._now()
         run.how = "returned" if kind is None else "raised" if kind is Planned else "cancelled"
         run.cleanups += 1
 
