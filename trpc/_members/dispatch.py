@@ -1,5 +1,6 @@
 """The way of a call through a pool: wait for a member, run there, and move if that is safe."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Collection
 from functools import partial
@@ -25,7 +26,11 @@ Outlook = Literal["ready", "rolling", "busy", "starting", "extinct"]
 
 class Dispatch:
     def __init__(
-        self, pool: Supervisor, idempotent: Collection[str], max_per_member: float
+        self,
+        pool: Supervisor,
+        idempotent: Collection[str],
+        max_per_member: float,
+        stuck_timeout: float,
     ) -> None:
         self.queue = CallQueue()
         self.max_per_member = max_per_member
@@ -34,6 +39,7 @@ class Dispatch:
         self._pool = pool
         self._runtime = pool.runtime
         self._idempotent = idempotent
+        self._stuck_timeout = stuck_timeout
         self._numbers = count()
         # While no member is ready: the waiting seats that may not wait for ever, and since when.
         self._timed: OrderedDict[Seat, float] = OrderedDict()
@@ -109,12 +115,24 @@ class Dispatch:
                 attempt.notify = (changed := Condition()).notify
         elif attempt.state == "done":
             await runtime.checkpoint()
+        elif request.mode == Mode.ONE_WAY and request.deadline != math.inf:
+            await self._wait_for_deadline(seat, changed)
         left = request.time_left(runtime)
         if not await changed.wait_for(lambda: attempt.state == "done", runtime, left):
             queue = self._pool.address if seat.replica is None else None
             raise timed_out(request.method, request.timeout or 0, attempt.is_queued, queue)
         if attempt.reply is not None and seat.replica is not None:
             seat.replica.has_answered = True
+
+    async def _wait_for_deadline(self, seat: Seat, changed: Condition) -> None:
+        """For a one-way call. Once a member has it, that member stops it at its deadline."""
+        attempt, request, runtime = seat.attempt, seat.request, self._runtime
+        left = request.deadline - runtime.now()
+        if await changed.wait_for(lambda: attempt.state == "done", runtime, left):
+            return
+        if seat.replica is None:
+            raise timed_out(request.method, request.timeout or 0, queue_of=self._pool.address)
+        self._abandon(seat, seat.replica)
 
     def _may_move(self, seat: Seat, runs: int) -> bool:
         attempt, request = seat.attempt, seat.request
@@ -158,11 +176,20 @@ class Dispatch:
         """A thread cannot be interrupted, so a call keeps its room after its caller has left."""
         attempt, changed = seat.attempt, Condition()
         attempt.notify = changed.notify
-        replica.abandon(seat)
+        wait_for_end = partial(changed.wait_for, lambda: not attempt.is_running, self._runtime)
         try:
-            await changed.wait_for(lambda: not attempt.is_running, self._runtime)
+            self._abandon(seat, replica)
+            if seat.is_suspect and not await wait_for_end(self._stuck_timeout):
+                replica.clear_suspect(seat)  # or the other suspects would wait for ever
+                self.queue.serve(replica)
+            await wait_for_end()
         finally:
             self.queue.release(seat)
+
+    def _abandon(self, seat: Seat, replica: Replica) -> None:
+        replica.abandon(seat)
+        # If the member has already reported this call's thread as held, it counted twice till now.
+        self.queue.serve(replica)
 
     def _is_full(self) -> bool:
         """Whether the members' limits would be reached if every call were sent to them."""

@@ -43,6 +43,11 @@ class Policy:
     on_start: Callable[[Channel], Awaitable[None]] | None
 
 
+def _as_timeout(seconds: float) -> float | None:
+    """Never so short that the wait would return without letting other tasks run."""
+    return None if seconds == math.inf else max(seconds, 1e-3)
+
+
 class Keeper:
     def __init__(
         self,
@@ -218,17 +223,23 @@ class Keeper:
                 has_calls_now = replica.is_watched and replica.load > 0
                 return is_out() or has_calls_now or replica.is_stuck() != was_stuck
 
-            timeout = min(timeout, until_stuck)
-            await wait(has_news, timeout=None if timeout == math.inf else max(timeout, 1e-3))
+            await wait(has_news, timeout=_as_timeout(min(timeout, until_stuck)))
             replica.is_watched = False
 
     async def _wait_for_answer(self, replica: Replica, has_answered: Callable[[], bool]) -> None:
         channel = replica.channel
         self._rotation.discard(replica)
         self._pool.set_state(self.member, "unresponsive")
-        await channel.changed.wait_for(
-            lambda: has_answered() or self._is_over(channel), self._runtime
-        )
+
+        def is_back() -> bool:
+            return has_answered() or self._is_over(channel)
+
+        def has_news() -> bool:
+            return is_back() or replica.is_stuck() != was_stuck
+
+        while not is_back():
+            timeout = self._check_stuck(was_stuck := replica.is_stuck())
+            await channel.changed.wait_for(has_news, self._runtime, _as_timeout(timeout))
 
     def _check_stuck(self, is_stuck: bool) -> float:
         """Returns the time until it must be checked again."""
@@ -244,24 +255,46 @@ class Keeper:
 
     async def _drain(self, child: Child, replica: Replica) -> None:
         """Let its calls finish, and cancel those that outlast the grace."""
-        pool, channel, runtime = self._pool, child.channel, self._runtime
         replica.is_watched = True
-
-        async def wait(is_met: Callable[[], object], timeout: float | None = None) -> None:
-            await channel.changed.wait_for(lambda: pool.make_error or is_met(), runtime, timeout)
-
-        with anyio.move_on_after(self.end_of_grace - runtime.now()):
-            # Streams may be waiting to hear that their server stops, so they end after that.
-            await wait(lambda: replica.load == replica.streams + replica.abandoned)
-            if child.drain is not None and pool.make_error is None:
-                if channel.statistics().calls_in_flight:  # they must arrive before the order
-                    await wait(channel.ping())
-                child.drain(math.inf)
-                await wait(lambda: channel.end is None or replica.has_only_abandoned_work())
-                # A thread whose caller has left may still finish what it has begun.
-                since = min(self._stuck_since, runtime.now())
-                left = since + self._policy.stuck_timeout - runtime.now()
-                await wait(lambda: channel.end is None, max(left, 0))
-            await wait(lambda: replica.load == replica.abandoned)
-        message = f"the call was cancelled: it outlasted the grace of {self.member._name}"
+        reason = "it outlasted the grace of"
+        with anyio.move_on_after(self.end_of_grace - self._runtime.now()):
+            if child.drain is None:
+                await self._wait(replica, lambda: replica.load == replica.abandoned)
+            else:
+                await self._stop_server(replica, child.drain)
+            reason = "it waited for a thread that is stuck, in"
+        message = f"the call was cancelled: {reason} {self.member._name}"
         self._dispatch.fail(replica.seats, partial(RPCCancelled, message))
+
+    async def _stop_server(self, replica: Replica, drain: Callable[[float], object]) -> None:
+        channel, wait = replica.channel, partial(self._wait, replica)
+        # Streams may be waiting to hear that their server stops, so they end after that.
+        await wait(
+            lambda: replica.load == replica.streams + replica.abandoned + replica.count_blocked()
+        )
+        if channel.statistics().calls_in_flight:  # they must arrive before the order
+            has_answered = channel.ping()
+            await wait(lambda: has_answered() or replica.is_at_a_standstill())
+        if self._pool.make_error is not None:
+            return
+        drain(math.inf)
+        while channel.end is not None and self._pool.make_error is None:
+            await wait(lambda: channel.end is None or replica.is_at_a_standstill())
+            # A thread whose caller has left may still finish what it has begun.
+            now = self._runtime.now()
+            left = min(self._stuck_since, now) + self._policy.stuck_timeout - now
+            if not await wait(
+                lambda: channel.end is None or not replica.is_at_a_standstill(), left
+            ):
+                drain(0)  # so that it refuses the calls that wait for a thread, and they move
+                break
+            self._stuck_since = math.inf
+        await wait(lambda: replica.load == replica.abandoned, _LONGEST_SILENCE)
+
+    async def _wait(
+        self, replica: Replica, is_met: Callable[[], object], timeout: float | None = None
+    ) -> bool:
+        """The end of the pool ends the wait too."""
+        return await replica.channel.changed.wait_for(
+            lambda: self._pool.make_error or is_met(), self._runtime, timeout
+        )

@@ -23,6 +23,9 @@ from .supervisor import Run, Supervisor
 
 logger = logging.getLogger("trpc")
 
+# At the end of the block. After that, a silent server's own channel goes on waiting for it.
+_PING_PATIENCE = 5.0
+
 
 class Pool(Supervisor):
     def __init__(
@@ -40,7 +43,7 @@ class Pool(Supervisor):
         addresses: Iterable[str] = (),
     ) -> None:
         super().__init__(nursery, f"the pool of {service}", settings, launcher, make_client)
-        self.dispatch = Dispatch(self, idempotent, max_per_member)
+        self.dispatch = Dispatch(self, idempotent, max_per_member, policy.stuck_timeout)
         self._service = service
         self._size = size
         self._policy = policy
@@ -92,6 +95,19 @@ class Pool(Supervisor):
             seat.attempt.state != "sent" for seat in self.dispatch.one_way_seats()
         )
         return max(unsent - self._callers_waiting, 0)
+
+    async def _deliver_one_way_calls(self) -> None:
+        """A server may still refuse what is on its way. So each is pinged, and such calls move."""
+        while await self._wait_while_progressing(self._has_no_one_way_calls):
+            sent = self.dispatch.one_way_seats()
+            channels = dict.fromkeys(seat.replica.channel for seat in sent if seat.replica)
+            pings = {channel: channel.ping() for channel in channels}
+            deadline = self.runtime.now() + _PING_PATIENCE
+            for channel, has_answered in pings.items():
+                left = deadline - self.runtime.now()
+                await channel.changed.wait_for(has_answered, self.runtime, left)
+            if self._has_no_one_way_calls() and set(self.dispatch.one_way_seats()) <= set(sent):
+                return
 
     # Members.
 
@@ -256,6 +272,7 @@ class Pool(Supervisor):
         """All of them or none."""
         names = {index: f"member {index} of {self._service}" for index in indices}
         new = [self._launch(self._make_member(name, index)) for index, name in names.items()]
+        self._publish()  # calls may wait for these, even if all the others have gone for good
 
         def failures() -> list[Exception]:
             return [member._error for member in new if member._error and not member._has_started]

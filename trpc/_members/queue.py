@@ -25,6 +25,7 @@ class CallQueue:
         self._lines: dict[_Key, OrderedDict[Seat, None]] = {}
         self._keys: dict[Seat, _Key] = {}
         self._to_serve: dict[Replica, None] = {}
+        self._unsorted: dict[_Key, None] = {}
 
     def __len__(self) -> int:
         return len(self._keys)
@@ -38,7 +39,11 @@ class CallQueue:
             replica = self.rotation.find(lambda replica: replica.can_start(seat))
             if replica is not None:
                 return self._start(seat, replica)
-        self._lines.setdefault(key, OrderedDict())[seat] = None
+        line = self._lines.setdefault(key, OrderedDict())
+        # Calls that move come back in any order, and many at once, so they are sorted later.
+        if has_moved and line and seat.number < next(reversed(line)).number:
+            self._unsorted[key] = None
+        line[seat] = None
         self._keys[seat] = key
         self.size += seat.attempt.size
         if self._to_serve:  # it came while a call was being sent, and no member has seen it
@@ -74,6 +79,10 @@ class CallQueue:
                 self._start(seat, replica)
 
     def _oldest_for(self, replica: Replica) -> Seat | None:
+        while self._unsorted:
+            key, _ = self._unsorted.popitem()
+            for seat in sorted(self._lines.get(key, ()), key=lambda seat: seat.number):
+                self._lines[key].move_to_end(seat)
         oldest = None
         for line in self._lines.values() if replica in self.rotation else ():
             seat = next(iter(line))

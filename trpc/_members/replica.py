@@ -35,7 +35,7 @@ class Replica:
         self.load = 0
         #: Parts of the load: streams that are read, and whatever runs for callers who have left.
         self.streams = self.abandoned = 0
-        self._abandoned_threads = 0
+        self._calls = self._abandoned_threads = 0
         self.has_suspect = False
         self.has_answered = False
         self.busy_since = 0.0
@@ -51,7 +51,7 @@ class Replica:
             return False
         if not end.can_send(seat.attempt.size) or (seat.is_suspect and self.has_suspect):
             return False
-        if request.mode != Mode.STREAM and self.load - self.streams >= self._max_calls:
+        if request.mode != Mode.STREAM and self._calls >= self._max_calls:
             return False
         room, size = self._room_for(request.method)
         return self._used[room] < size and self.load < end.session.limits.max_calls
@@ -64,12 +64,14 @@ class Replica:
         seat.replica, (seat.room, _) = self, self._room_for(seat.request.method)
         self._used[seat.room] += 1
         self.streams += seat.request.mode == Mode.STREAM
+        self._calls += seat.request.mode != Mode.STREAM
         self.has_suspect |= seat.is_suspect
         self.notify()
 
     def remove(self, seat: Seat) -> None:
         del self.seats[seat]
         self._used[seat.room] -= 1
+        self._calls -= seat.request.mode != Mode.STREAM
         if seat.is_abandoned:
             self.abandoned -= 1
             self._abandoned_threads -= seat.room == _THREAD
@@ -79,16 +81,27 @@ class Replica:
         self.notify()
 
     def abandon(self, seat: Seat) -> None:
+        if seat.is_abandoned:
+            return
         seat.is_abandoned = True
         self.abandoned += 1
         self._abandoned_threads += seat.room == _THREAD
         self.streams -= seat.request.mode == Mode.STREAM
-        self.notify()
+        if self.is_watched or self.is_stuck():
+            self.channel.changed.notify()
 
-    def has_only_abandoned_work(self) -> bool:
+    def count_blocked(self) -> int:
+        """The calls that it has been sent, and that wait there for a thread that is stuck."""
+        if not self.is_stuck():
+            return 0
+        rooms = [seat.room for seat in self.seats if not seat.is_abandoned]
+        return sum(room == _THREAD or isinstance(room, str) for room in rooms)
+
+    def is_at_a_standstill(self) -> bool:
+        """Whether all that it still runs is for callers who have left, or waits for such work."""
         end = self.channel.end
         has_any = self.abandoned or (end is not None and end.session.held_threads)
-        return self.load == self.abandoned and bool(has_any)
+        return bool(has_any) and self.load == self.abandoned + self.count_blocked()
 
     def clear_suspect(self, seat: Seat) -> None:
         if seat.is_suspect:
@@ -100,8 +113,10 @@ class Replica:
 
     def is_stuck(self) -> bool:
         """Whether every thread is held by a call that was cancelled."""
-        end = self.channel.end
-        return end is not None and end.session.held_threads >= end.session.offer.threads
+        if (end := self.channel.end) is None:
+            return False
+        # A member cannot report a thread that holds the GIL, so our own count matters too.
+        return max(end.session.held_threads, self._abandoned_threads) >= end.session.offer.threads
 
     def silent_for(self, now: float) -> float:
         end = self.channel.end
