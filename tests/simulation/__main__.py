@@ -12,10 +12,12 @@ from collections import Counter
 from itertools import count
 from pprint import pprint
 
-from .schedule import plan
-from .simulate import replay_command, simulate
-from .world import play
+from . import pools
+from . import simulate as servers
+from .simulate import replay_command
 
+# What a seed plays, by its last digit. The other digits are for one server and its clients.
+_SUBJECTS = {8: pools}
 _MOST_FAILURES = 10
 _STUCK_SECONDS = 60
 _ALARM_SECONDS = 5
@@ -36,10 +38,10 @@ def give_up_if_stuck(seed):
     signal.setitimer(signal.ITIMER_REAL, _ALARM_SECONDS, _ALARM_SECONDS)
 
 
-def show(seed):
-    schedule = plan(seed)
+def show(subject, seed):
+    schedule = subject.plan(seed)
     pprint(schedule, width=120, compact=True)
-    ledger = play(schedule)
+    ledger = subject.play(schedule)
     pprint((ledger.lives, dict(enumerate(ledger.calls)), ledger.batches), width=120, compact=True)
 
 
@@ -56,11 +58,12 @@ def main():
     passed = failed = faults = 0
     started = time.process_time()
     for seed in range(args.first_seed, args.first_seed + args.schedules):
+        subject = _SUBJECTS.get(seed % 10, servers)
         give_up_if_stuck(seed)
         try:
             if args.show:
-                show(seed)
-            ledger = simulate(seed)
+                show(subject, seed)
+            ledger = subject.simulate(seed)
         except (Exception, BaseExceptionGroup):
             print(f"seed {seed} failed:", flush=True)
             traceback.print_exc(file=sys.stdout)

@@ -5,7 +5,7 @@ from .schedule import plan
 from .world import play
 
 
-def simulate(seed):
+def simulate(seed, plan=plan, play=play, check=check):
     """Returns the ledger, or raises the first violation. Any error says how to replay it."""
     try:
         schedule = plan(seed)
