@@ -83,7 +83,7 @@ SABOTAGES = [
     (CallQueue, "join", serve_the_newest, "order of starts"),
     (Replica, "_room_for", see_endless_room, "room"),
     (Replica, "add", forget_the_suspect, "suspects"),
-    (Pool, "_replace_stuck", never_replace, "ends once"),
+    (Pool, "_replace_stuck", never_replace, "recovers"),
     (Keeper, "_prepare", skip_on_start, "on_start"),
     (Pool, "_count_one_way_calls", count_no_one_way_calls, "one-way"),
 ]

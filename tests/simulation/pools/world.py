@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+from collections import Counter
 from contextlib import contextmanager, suppress
 from functools import partial
 from types import SimpleNamespace
@@ -259,7 +260,10 @@ class _World:
             ledger.expect(is_whole, "recovers", members)
         dispatch, living = members._owner.dispatch, self._place.living()
         ledger.expect(not dispatch.seats and not dispatch.queue.size, "nothing left", "a seat")
-        running = sum(run.how is None for call in ledger.calls for run in call.runs)
+        held = Counter(run.life for call in ledger.calls for run in call.runs if run.how is None)
+        is_stuck = schedule.server_options["num_workers"] in held.values()
+        ledger.expect(not is_stuck, "recovers", "a stuck member is not replaced")
+        running = held.total()
         load = sum(replica.load for replica in dispatch.queue.rotation)
         ledger.expect(load == running, "nothing left", f"a load of {load} for {running} calls")
         if schedule.is_owned:
