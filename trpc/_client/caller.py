@@ -24,7 +24,7 @@ from .._errors import RPCEncodeError, RPCRemoteError, RPCStreamingError, RPCTime
 from .._limits import COPIED_AT_ONCE, MAX_METHOD_NAME, check_count, check_seconds
 from .._middleware import Request, run_chain
 from .._protocol import Mode
-from .._runtime import Runtime, current_runtime, portable_context, protected
+from .._runtime import Runtime, portable_context, protected, runtime_for_task
 from .._transport import forks
 from .delegate import Delegate
 from .destination import Destination
@@ -69,7 +69,7 @@ class Caller:
         runtime = self.runtime
         try:
             if not runtime.runs_in_this_thread():
-                return await self._call_from_other_loop(request, current_runtime())
+                return await self._call_from_other_loop(request, runtime_for_task(runtime))
             if request.timeout is not None or request.parent or self._default_timeout is not None:
                 request = self.with_deadline(request, runtime)
             return await self._perform(request)

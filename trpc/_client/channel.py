@@ -151,9 +151,9 @@ class Channel(Destination):
         return None if (end := self.end) is None else end.link.share(size)
 
     def submit(self, attempt: Attempt) -> None:
-        """Send it, now or later. It ends exactly once."""
+        """Send it, now or later. It ends exactly once. A plain caller has checked `refusal`."""
         end, payload = self.end, attempt.payload
-        if (refusal := self.refusal(attempt.request)) is not None:
+        if attempt.is_supervised and (refusal := self.refusal(attempt.request)) is not None:
             return attempt.end(refusal(may_have_run=False))
         if type(payload) is Parcel and payload.needs_device:
             attempt.needs_device = True

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Literal, TypeVar, get_args
 
@@ -10,6 +11,8 @@ from .on_asyncio import AsyncioRuntime
 
 T = TypeVar("T")
 Backend = Literal["asyncio", "trio", "uvloop"]
+
+_of_this_thread = threading.local()
 
 
 def check_backend(backend: str) -> None:
@@ -51,4 +54,22 @@ def is_cancellation(error: BaseException) -> bool:
 
 def runtime_for_task(likely: Runtime) -> Runtime:
     """What this task waits with: `likely`, unless the task runs on another loop."""
-    return likely if likely.runs_in_this_thread() else current_runtime()
+    if likely.runs_in_this_thread():
+        return likely
+    # One handle for all of that loop's tasks, so that a burst of replies wakes it only once.
+    loop = _running_loop()
+    if getattr(_of_this_thread, "loop", None) is not loop:
+        _of_this_thread.runtime = current_runtime()
+        _of_this_thread.loop = loop
+    runtime: Runtime = _of_this_thread.runtime
+    return runtime
+
+
+def _running_loop() -> object:
+    trio = sys.modules.get("trio")
+    if trio is not None and trio.lowlevel.in_trio_task():
+        return trio.lowlevel.current_trio_token()
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return object()  # for `current_runtime` to refuse

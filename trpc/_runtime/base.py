@@ -125,6 +125,9 @@ class Runtime(ABC):
         self.on_crash: Callable[[BaseException], None] = _log_crash
         # Each entry has a waiting thread, a live call or a lent segment behind it, which bounds it.
         self._posted: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        # How often the loop has begun to run them, and that count when it was last woken for them.
+        self._rounds = 0
+        self._woken_in_round = -1
         self._is_closed = False
 
     @abstractmethod
@@ -208,14 +211,24 @@ class Runtime(ABC):
     def post(self, callback: Callable[..., object], *args: Any) -> None:
         """Call on the loop, later and in order.
 
-        It takes no lock and sets no flag, so it is safe in a finalizer, in a signal handler and
-        under Ctrl-C. Once the block has ended the poster makes the call, so nobody waits for ever.
+        It takes no lock, and notes a wake-up only once that is done. So it is safe in a finalizer,
+        in a signal handler and under Ctrl-C. Once the block has ended the poster makes the call, so
+        nobody waits for ever.
         """
         self._posted.append((callback, args))
         if self._is_closed:
             self._run_posted()
-        else:
+        elif self._woken_in_round != (present := self._rounds):
+            # One wake-up serves a burst. Each is a system call, and hands the GIL to the loop.
             self.call_from_thread(self._run_posted)
+            self._woken_in_round = present
+
+    def wake_from_thread(self, wake: Callable[[], None]) -> None:
+        """`post`, for a callback that must never run off the loop."""
+        if self._is_closed:
+            self.call_from_thread(wake)
+        else:
+            self.post(wake)
 
     def close(self) -> None:
         self.on_crash = _log_crash
@@ -223,6 +236,7 @@ class Runtime(ABC):
         self._run_posted()
 
     def _run_posted(self) -> None:
+        self._rounds += 1
         # No more than are here now: a busy thread must not keep the loop to itself.
         for _ in range(len(self._posted)):
             try:

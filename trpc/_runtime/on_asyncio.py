@@ -27,7 +27,7 @@ class _Waiter:
 
     def wake(self) -> None:
         if get_ident() != self._runtime.thread:
-            self._runtime.call_from_thread(self.wake)
+            self._runtime.wake_from_thread(self.wake)
         elif not self._future.done():
             self._future.set_result(None)
 

@@ -29,7 +29,7 @@ class _Waiter:
 
     def wake(self) -> None:
         if get_ident() != self._runtime.thread:
-            self._runtime.call_from_thread(self.wake)
+            self._runtime.wake_from_thread(self.wake)
             return
         self._is_woken = True
         if (task := self._task) is not None:
