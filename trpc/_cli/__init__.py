@@ -1,4 +1,4 @@
-"""The `trpc` command: serve an object, describe a server, or call one of its methods."""
+"""The `trpc` command: serve an object, describe or check a server, or call one of its methods."""
 
 import argparse
 import os
@@ -7,9 +7,9 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from . import call, describe, serve, terminal
+from . import call, describe, health, serve, terminal
 
-_COMMANDS = {"serve": serve, "describe": describe, "call": call}
+_COMMANDS = {"serve": serve, "describe": describe, "call": call, "health": health}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="trpc", description="Serve, describe or call a service.")
+    parser = argparse.ArgumentParser(prog="trpc", description="Serve, call or check a service.")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
         own = commands.add_parser(name, help=module.__doc__, description=module.__doc__)

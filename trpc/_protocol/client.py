@@ -117,6 +117,10 @@ class ClientSession(Session):
         """Have the server keep `held_threads` up to date."""
         self.outbox.put([WATCH])
 
+    def is_stuck(self) -> bool:
+        """Whether every thread of the server is held by a call that was cancelled."""
+        return self.held_threads >= self.offer.threads
+
     def end_stream(self, id: int) -> None:
         if self.outgoing.pop(id, None) is not None:
             self.outbox.put_in_turn(id, [END, id])
