@@ -1,5 +1,7 @@
 """What the members of the tests' pools and groups are made of."""
 
+import asyncio
+import ctypes
 import dataclasses
 import itertools
 import logging
@@ -7,6 +9,7 @@ import os
 import signal
 import threading
 import time
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import anyio
@@ -155,3 +158,57 @@ class Collective:
             os.kill(os.getpid(), signal.SIGKILL)
         torch.distributed.all_reduce(total := torch.tensor(number))
         return total.item()
+
+
+class Threaded(Replica):
+    """Its plain methods hold a thread until the test lets them go."""
+
+    def __init__(self):
+        super().__init__()
+        self._released = threading.Event()
+        self._loop = asyncio.get_running_loop()
+        self._state = None
+
+    def plain_pid(self):
+        return os.getpid()
+
+    def hold(self):
+        self._loop.call_soon_threadsafe(self._write, "holding")
+        self._released.wait()
+        return os.getpid()
+
+    def hold_with_the_gil(self):
+        ctypes.PyDLL(None).pause()
+
+    @trpc.batched(max_size=2, max_wait=0)
+    def hold_batch(self, items):
+        return [self.hold()] * len(items)
+
+    def held_pids(self):
+        yield os.getpid()
+        yield self.hold()
+
+    def record(self, number):
+        if number == "poison":
+            os._exit(9)
+        time.sleep(0.002)
+        return number
+
+    async def release(self):
+        self._released.set()
+
+    async def load(self, state):
+        self._state = state
+
+    async def state(self):
+        return self._state
+
+    async def add_to_each(self, array, numbers):
+        async for number in numbers:
+            yield int(array.sum()) + number
+
+
+@asynccontextmanager
+async def fails_in_its_teardown():
+    yield Replica()
+    raise OSError("the checkpoint was not saved")
