@@ -36,6 +36,8 @@ SMALL = {"id": 7, "name": "small", "scores": [0.5, 0.25]}
 IN_FLIGHT = 64
 CALLERS = 32
 MAPPED = [SMALL] * 2048
+UNEVEN_CALLS = 1000
+NAPS = (0.01, 0.1)  # of a fast member, and of one that is ten times as slow
 SENTENCE = "A steam engine turns the heat of burning coal into the motion of a heavy wheel."
 TEXTS = [" ".join(SENTENCE.split()[start % 5 : 10 + start % 7]) for start in range(35)]
 
@@ -48,6 +50,15 @@ class Echo:
         return value
 
     def step(self, value: object) -> object:
+        return value
+
+
+class Napper:
+    def __init__(self, seconds: float | None = None) -> None:
+        self._seconds = seconds or float(os.environ["NAP"])
+
+    def nap(self, value: object) -> object:
+        time.sleep(self._seconds)
         return value
 
 
@@ -144,6 +155,48 @@ async def trpc_blocking_map() -> AsyncIterator[Work]:
 
     with trpc.pool(Echo, 2) as pool:
         yield blocking(map_once, len(MAPPED))
+
+
+@asynccontextmanager
+async def trpc_uneven() -> AsyncIterator[Work]:
+    async def work(seconds: float) -> int:
+        return len(await asyncio.gather(*(pool.nap(SMALL) for _ in range(UNEVEN_CALLS))))
+
+    async with trpc.pool(Napper, 2, num_workers=1, env=lambda i: {"NAP": str(NAPS[i])}) as pool:
+        yield work
+
+
+@asynccontextmanager
+async def ideal_uneven() -> AsyncIterator[Work]:
+    """Two threads take the same naps, from one list. So calls cost nothing, and sleeps overrun."""
+
+    def take_naps(seconds: float, calls: Iterator[int]) -> None:
+        for _ in calls:
+            time.sleep(seconds)
+
+    async def work(seconds: float) -> int:
+        calls = iter(range(UNEVEN_CALLS))
+        await asyncio.gather(*(asyncio.to_thread(take_naps, nap, calls) for nap in NAPS))
+        return UNEVEN_CALLS
+
+    yield work
+
+
+@asynccontextmanager
+async def trpc_waiting(count: int, *, is_cancelled: bool) -> AsyncIterator[Work]:
+    """All the calls are made at once, so all but a few wait in the pool."""
+
+    async def work(seconds: float) -> int:
+        tasks = [asyncio.create_task(pool.echo(SMALL).remote_async()) for _ in range(count)]
+        await asyncio.sleep(0)
+        if is_cancelled:
+            for task in tasks:
+                task.cancel()
+        await asyncio.wait(tasks)
+        return count
+
+    async with trpc.pool(Echo, 2, max_per_member=IN_FLIGHT // 2) as pool:
+        yield work
 
 
 def step(value: object) -> object:
@@ -246,6 +299,19 @@ async def ray_map() -> AsyncIterator[Work]:
 
 
 @asynccontextmanager
+async def ray_uneven() -> AsyncIterator[Work]:
+    async def work(seconds: float) -> int:
+        naps = pool.map_unordered(lambda actor, value: actor.nap.remote(value), items)
+        return len(list(naps))
+
+    items = [SMALL] * UNEVEN_CALLS
+    with ray_cluster() as ray:
+        actor_class = ray.remote(enable_task_events=False)(Napper)
+        pool = ray.util.ActorPool([actor_class.remote(nap) for nap in NAPS])
+        yield work
+
+
+@asynccontextmanager
 async def ray_group() -> AsyncIterator[Work]:
     with ray_cluster() as ray:
         actors = ray_actors(ray)
@@ -314,6 +380,13 @@ SUBJECTS = {
     "trpc pool": partial(trpc_calls, pool_of(2), "echo", IN_FLIGHT),
     "ActorPool": ray_actor_pool_as_documented,
     "ActorPool, 64 in flight": ray_actor_pool,
+    "trpc pool, uneven": trpc_uneven,
+    "ideal, uneven": ideal_uneven,
+    "ActorPool, uneven": ray_uneven,
+    "10,000 served": partial(trpc_waiting, 10_000, is_cancelled=False),
+    "100,000 served": partial(trpc_waiting, 100_000, is_cancelled=False),
+    "10,000 cancelled": partial(trpc_waiting, 10_000, is_cancelled=True),
+    "100,000 cancelled": partial(trpc_waiting, 100_000, is_cancelled=True),
     "trpc.map": trpc_map,
     "trpc.map, blocking": trpc_blocking_map,
     "ProcessPoolExecutor.map": executor_map,
@@ -343,7 +416,14 @@ class Target:
 
 WORKLOADS = {
     "round-trip": [Target(pool, ("plain",), 1 / 1.15) for pool in ("pool of one", "pool of two")],
-    "throughput": [Target("trpc pool", ("ActorPool", "ActorPool, 64 in flight"), 3)],
+    "throughput": [Target("trpc pool", ("ActorPool", "ActorPool, 64 in flight"), 4)],
+    "uneven": [
+        Target("trpc pool, uneven", ("ideal, uneven",), 1 / 1.15),
+        Target("trpc pool, uneven", ("ActorPool, uneven",), 1),
+    ],
+    "waiting": [
+        Target(f"100,000 {end}", (f"10,000 {end}",), 1 / 1.15) for end in ("served", "cancelled")
+    ],
     "map": [
         Target(ours, (other,), times)
         for ours in ("trpc.map", "trpc.map, blocking")
