@@ -1,5 +1,6 @@
 """The options of `serve` and `connect`, their defaults and their checks."""
 
+import ssl
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
@@ -13,6 +14,7 @@ from ._transport import Key, TransportSettings
 
 class _SharedOptions(TypedDict, total=False):
     key: bytes | str | None
+    tls: ssl.SSLContext | None
     middleware: Sequence[Middleware]
     tensor_device: Any
     heartbeat_timeout: float
@@ -51,6 +53,7 @@ class ConnectOptions(ClientOptions, total=False):
 class Settings:
     limits: Limits
     key: Key | None = None
+    tls: ssl.SSLContext | None = None
     middleware: Sequence[Middleware] = ()
     tensor_device: Any = None
     heartbeat_timeout: float = 10.0
@@ -81,6 +84,8 @@ class Settings:
     def __post_init__(self) -> None:
         if not isinstance(self.middleware, Sequence) or not all(map(callable, self.middleware)):
             raise TypeError(f"middleware must be a list of async functions: {self.middleware!r}")
+        if not isinstance(self.tls, ssl.SSLContext | None):
+            raise TypeError(f"tls takes an ssl.SSLContext, not {type(self.tls).__name__}")
         check_seconds("close_timeout", self.close_timeout)
         check_seconds("heartbeat_timeout", self.heartbeat_timeout)
         if not self.heartbeat_timeout:
@@ -90,7 +95,7 @@ class Settings:
 
     @property
     def transport(self) -> TransportSettings:
-        return TransportSettings(self.key, self.heartbeat_timeout, self.max_shared_memory)
+        return TransportSettings(self.key, self.heartbeat_timeout, self.max_shared_memory, self.tls)
 
 
 @dataclass(frozen=True, kw_only=True)

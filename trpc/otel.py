@@ -62,7 +62,7 @@ def _server_attributes(address: str) -> dict[str, str | int]:
     except ValueError:  # a pool or a group: the conventions let any text name a set of servers
         return {"server.address": address}
     attributes: dict[str, str | int] = {"server.address": parsed.place}
-    if parsed.scheme == "tcp":
+    if parsed.has_port:
         attributes |= {"server.port": parsed.port, "network.transport": "tcp"}
     elif parsed.scheme in ("unix", "ipc"):
         attributes["network.transport"] = "unix"

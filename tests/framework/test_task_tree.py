@@ -16,7 +16,7 @@ from trpc._client.end import ClientEnd
 from trpc._protocol import inbox
 from trpc._server.call import ServerCall
 from trpc._server.end import ServerEnd
-from trpc._transport.unix import UnixDialer, _AcceptedLink
+from trpc._transport.unix import UnixDialer, UnixListener
 
 from .journal import PATIENCE, Journal
 from .probe import Probe, blocking_client_of, client_of, offering, record, served, settle, upload
@@ -214,7 +214,8 @@ async def test_a_crash_of_the_dialer_is_not_reported_as_a_close(backend, make_ad
 
 
 @pytest.mark.parametrize(
-    ("owner", "method"), [(ServerEnd, "_on_call"), (ServerCall, "_answer"), (_AcceptedLink, "open")]
+    ("owner", "method"),
+    [(ServerEnd, "_on_call"), (ServerCall, "_answer"), (UnixListener, "_greet")],
 )
 async def test_a_crash_in_a_server_tells_its_callers_and_is_raised_from_its_block(
     backend, make_address, break_now, owner, method

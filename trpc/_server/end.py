@@ -66,6 +66,8 @@ class ServerEnd(Connection[ServerSession]):
 
     def on_ready(self) -> None:
         super().on_ready()
+        self.peer.address = self.link.peer_address
+        self.peer.certificate = self.link.peer_certificate
         if self._dispatcher.refusal is None:
             self.session.welcome(self._dispatcher.offer())
             self.report_held_threads()

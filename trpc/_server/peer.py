@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from typing import Any
 
 from .._runtime import Condition, Runtime, protected
 
@@ -12,6 +13,10 @@ class Peer:
     """One connection of one client. It is hashable, and so a key for that client's state."""
 
     def __init__(self, runtime: Runtime, number: int) -> None:
+        #: The IP address that the client connected from. None if the transport has no such thing.
+        self.address: str | None = None
+        #: The client's verified certificate, as `ssl.SSLSocket.getpeercert()` gives it, or None.
+        self.certificate: dict[str, Any] | None = None
         self._runtime = runtime
         self._number = number
         self._is_closed = False

@@ -6,6 +6,7 @@ and the one-way calls. It waits until the server is told to stop, takes the step
 """
 
 import logging
+import ssl
 from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -218,12 +219,17 @@ class Server:
 
 
 def open_bind_problem(address: Address, settings: ServerSettings) -> str | None:
-    if settings.key is None and not settings.insecure and address.is_open_to_other_hosts():
-        return (
-            f"{address} is open to other hosts and has no key, so anyone there could call it; "
-            "give a key, bind 127.0.0.1, or pass insecure=True"
-        )
-    return None
+    if settings.key is not None or settings.insecure or not address.is_open_to_other_hosts():
+        return None
+    remedy = "give a key"
+    if address.scheme == "tls":
+        if settings.tls is not None and settings.tls.verify_mode == ssl.CERT_REQUIRED:
+            return None
+        remedy = "require clients' certificates (verify_mode = ssl.CERT_REQUIRED), give a key"
+    return (
+        f"{address} is open to other hosts and has no key, so anyone there could call it; "
+        f"{remedy}, bind 127.0.0.1, or pass insecure=True"
+    )
 
 
 async def run_server(

@@ -91,6 +91,13 @@ def make_plan(
     check_backend(backend)
     check_seconds("grace", grace)
     check_names(options, set(ChildOptions.__annotations__))
+    parsed = None if address is None else Address.parse(address)
+    has_context = any(each.get("tls") is not None for each in (options, child_options or {}))
+    if has_context or (parsed is not None and parsed.scheme == "tls"):
+        raise ValueError(
+            "a child cannot serve tls://, since an ssl.SSLContext cannot be sent to another "
+            "process; use tcp:// with a key, or start it with `trpc serve --tls-cert` and connect"
+        )
     server_options = ServerSettings.pick(options | {"middleware": (), "tensor_device": None})
     server_options = {"allow_remote_shutdown": True, **server_options, **(child_options or {})}
     middleware = [names.name_of(entry) for entry in server_options.pop("middleware")]
@@ -99,7 +106,6 @@ def make_plan(
     if one_thread and server_options.setdefault("num_workers", 1) != 1:
         raise ValueError("one_thread=True leaves no room for num_workers; give one or the other")
     server = ServerSettings.parse(server_options)
-    parsed = None if address is None else Address.parse(address)
     if parsed is not None and parsed.scheme in ("inproc", "memory"):
         raise ValueError(f"{parsed} cannot reach another process; use unix://, ipc:// or tcp://")
     return Plan(

@@ -6,10 +6,11 @@ import secrets
 import socket
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
-_SCHEMES = ("tcp", "ipc", "inproc", "unix", "memory")
+_SCHEMES = ("tcp", "tls", "ipc", "inproc", "unix", "memory")
+_WITH_PORT = ("tcp", "tls")
 _LONGEST_PATH = 107 if sys.platform == "linux" else 103
 
 
@@ -18,6 +19,8 @@ class Address:
     scheme: str
     place: str  # a host, a path or a name
     port: int = 0
+    #: The host's name, if `look_up` has replaced it by a number. Certificates are made out to it.
+    name: str = field(default="", compare=False)
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -26,15 +29,17 @@ class Address:
         scheme, _, place = text.partition("://")
         if scheme not in _SCHEMES or not place or "\0" in place:
             raise ValueError(
-                f"{text!r} is not an address; use tcp://HOST:PORT, unix://PATH, ipc://PATH "
-                "or inproc://NAME"
+                f"{text!r} is not an address; use tcp://HOST:PORT, tls://HOST:PORT, unix://PATH, "
+                "ipc://PATH or inproc://NAME"
             )
-        if scheme == "tcp":
+        if scheme in _WITH_PORT:
             host, _, port = place.rpartition(":")
             if port == "*":
                 port = "0"
             if not host or not (port.isascii() and port.isdigit() and int(port) < 65536):
-                raise ValueError(f"{text!r} needs a host and a port, as in tcp://127.0.0.1:5555")
+                raise ValueError(
+                    f"{text!r} needs a host and a port, as in {scheme}://127.0.0.1:5555"
+                )
             host = "0.0.0.0" if host == "*" else host
             return cls(scheme, host.removeprefix("[").removesuffix("]"), int(port))
         if scheme in ("ipc", "unix"):
@@ -50,10 +55,14 @@ class Address:
         return cls(scheme, place)
 
     def __str__(self) -> str:
-        if self.scheme != "tcp":
+        if not self.has_port:
             return f"{self.scheme}://{self.place}"
         host = f"[{self.place}]" if ":" in self.place else self.place
-        return f"tcp://{host}:{self.port}"
+        return f"{self.scheme}://{host}:{self.port}"
+
+    @property
+    def has_port(self) -> bool:
+        return self.scheme in _WITH_PORT
 
     @property
     def is_abstract(self) -> bool:
@@ -64,6 +73,13 @@ class Address:
         return self.scheme in ("ipc", "unix") and not self.is_abstract
 
     @property
+    def family(self) -> socket.AddressFamily:
+        """For a host by number, or a path."""
+        if not self.has_port:
+            return socket.AF_UNIX
+        return socket.AF_INET6 if ":" in self.place else socket.AF_INET
+
+    @property
     def socket_name(self) -> str:
         return "\0" + self.place[1:] if self.is_abstract else self.place
 
@@ -72,7 +88,7 @@ class Address:
         try:
             ipaddress.ip_address(self.place)
         except ValueError:
-            return self.scheme == "tcp"
+            return self.has_port
         return False
 
     def look_up(self) -> list[Self]:
@@ -84,11 +100,11 @@ class Address:
         except (socket.gaierror, UnicodeError) as error:
             raise OSError(f"the host of {self} is not known: {error}") from None
         hosts = sorted((str(entry[4][0]) for entry in found), key=lambda host: ":" in host)
-        return [replace(self, place=host) for host in hosts]
+        return [replace(self, place=host, name=self.place) for host in hosts]
 
     def is_open_to_other_hosts(self) -> bool:
         """For an address by number."""
-        return self.scheme == "tcp" and not ipaddress.ip_address(self.place).is_loopback
+        return self.has_port and not ipaddress.ip_address(self.place).is_loopback
 
 
 def _unique_path() -> str:

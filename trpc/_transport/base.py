@@ -1,8 +1,10 @@
 """The interface that every transport offers."""
 
+import ssl
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from .._codec import SharedBuffer
 from .._runtime import Nursery, Runtime
@@ -21,12 +23,16 @@ class TransportSettings:
     key: Key | None
     heartbeat_timeout: float
     max_shared_memory: int
+    tls: ssl.SSLContext | None = None
 
 
 class Link(ABC):
     """One life of one connection. One task receives from it, and any task of its loop may send."""
 
     is_closed = False
+    # Who the client is, on a server's open link, where the transport can tell.
+    peer_address: str | None = None
+    peer_certificate: dict[str, Any] | None = None
 
     async def open(self, nursery: Nursery, wake_sender: Callable[[], None]) -> bool:
         """Finish the transport's handshake, and start its tasks. False if the peer was refused.

@@ -19,14 +19,12 @@ class Binding:
 
     def __init__(self, address: Address) -> None:
         """Takes a TCP address by number."""
-        internet = socket.AF_INET6 if ":" in address.place else socket.AF_INET
-        family = internet if address.scheme == "tcp" else socket.AF_UNIX
         self.address = address
-        self.socket = socket.socket(family)
+        self.socket = socket.socket(address.family)
         self._remove_file: weakref.finalize[..., Binding] | None = None
         self._fd = self.socket.fileno()
         try:
-            if address.scheme == "tcp":
+            if address.has_port:
                 self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 self.socket.bind((address.place, address.port))
                 self.address = replace(address, port=self.socket.getsockname()[1])
