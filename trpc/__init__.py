@@ -34,7 +34,7 @@ from ._server import (
     session,
 )
 from ._spawn import Spawned, spawn
-from ._transport import get_unique_ipc_addr, read_key
+from ._transport import get_unique_ipc_addr, read_key, read_tls
 
 __all__ = [
     "Batched",
@@ -83,6 +83,7 @@ __all__ = [
     "members",
     "pool",
     "read_key",
+    "read_tls",
     "register",
     "serve",
     "session",

@@ -14,10 +14,10 @@ from .._runtime import Backend, run_loop
 from .._server import Server
 from .._server.server import open_bind_problem
 from .._spawn import names
-from .._transport import Address, read_key
+from .._transport import Address, check_settings, read_key
 from . import terminal
 from .call_arguments import parse_arguments
-from .options import seconds
+from .options import add_tls_arguments, seconds, tls_context
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,12 +60,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--allow-remote-shutdown", action="store_true", help="let a client stop the server")
     add("--insecure", action="store_true", help="serve other hosts without a key")
+    add_tls_arguments(parser, server=True)
 
 
 def run(args: argparse.Namespace) -> None:
     options = {
         "key": read_key(args.key_file),
         "num_workers": _count_workers(args),
+        "tls": tls_context(args, server=True),
         "allow_remote_shutdown": args.allow_remote_shutdown,
         "insecure": args.insecure,
     }
@@ -128,10 +130,14 @@ def _parse_keywords(words: list[str]) -> dict[str, Any]:
 def _check_address(address: Address, settings: ServerSettings) -> None:
     if address.scheme in ("inproc", "memory"):
         raise ValueError(f"no other process can reach {address}; use unix://, ipc:// or tcp://")
+    if address.scheme == "tls" and settings.tls is None:
+        raise ValueError(f"{address} needs a certificate; give --tls-cert")
+    check_settings(address, settings.transport, is_server=True)
     if open_bind_problem(address.look_up()[0], settings):
+        certificates = "--tls-ca, " if address.scheme == "tls" else ""
         raise ValueError(
-            f"{address} is open to other hosts and has no key; give --key-file or TRPC_KEY, "
-            "bind 127.0.0.1, or pass --insecure"
+            f"{address} is open to other hosts and has no key; give {certificates}--key-file or "
+            "TRPC_KEY, bind 127.0.0.1, or pass --insecure"
         )
 
 

@@ -3,6 +3,7 @@
 from . import memory, tls, unix
 from .address import Address, get_unique_ipc_addr
 from .base import Arrival, Dialer, Link, Listener, TransportSettings
+from .certificates import read_tls
 from .keys import Key, read_key
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "get_unique_ipc_addr",
     "make_dialer",
     "read_key",
+    "read_tls",
 ]
 
 

@@ -12,7 +12,7 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Self
+from typing import Any
 
 from .._errors import ProtocolError
 from .._limits import KIB, MAX_FRAME_SIZE
@@ -34,7 +34,7 @@ class StreamLink(Link):
         sock.setblocking(False)
         forks.guard(sock.fileno())
         #: A listener's greeting. It runs in the connection's own task, and so holds up no other.
-        self.admit: Callable[[Self], Awaitable[bool]] | None = None
+        self.admit: Callable[[Any], Awaitable[bool]] | None = None
         self._runtime = runtime
         self._socket = sock
         self._readable = runtime.watch(sock.fileno())

@@ -179,7 +179,7 @@ class TlsLink(StreamLink):
                 self._parse(data, arrivals)
             else:
                 # Given a buffer, it returns a count, which its type stub does not know.
-                size = tls.read(_RECORD_SIZE, frame[self._filled :])  # type: ignore[assignment, arg-type]
+                size = tls.read(_RECORD_SIZE, frame[self._filled :])  # type: ignore[assignment]
                 self._fill_frame(frame, size, arrivals)
             if not size:
                 raise self._end_of_stream()
