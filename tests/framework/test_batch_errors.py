@@ -284,3 +284,33 @@ async def test_freeing_an_errors_frames_does_not_close_the_generator_that_caught
 
     await error_of(fail(next(generator := keeper())), KeyError)
     assert next(generator) == "still open"
+
+
+async def test_a_split_batch_gets_its_arguments_as_they_were_sent(backend):
+    @trpc.batched(max_size=3, max_wait=60, idempotent=True)
+    def scale(images):
+        for image in images:
+            image /= 255
+        return numpy.stack([image.reshape(2, 2) for image in images]).mean(axis=(1, 2))
+
+    async with joined({"scale": scale}) as client, anyio.create_task_group() as tasks:
+        outcomes = Outcomes(tasks)
+        for size in (4, 4, 5):
+            outcomes.start(client.scale(numpy.full(size, 255.0)))
+    assert [each for each in outcomes if not isinstance(each, ValueError)] == [1, 1]
+
+
+async def test_a_batch_that_has_read_streams_is_not_split(backend):
+    @trpc.batched(max_size=3, max_wait=60, idempotent=True)
+    async def total(streams):
+        return [sum([number async for number in stream]) for stream in streams]
+
+    async def upload(*items):
+        for item in items:
+            yield item
+
+    async with joined({"total": total}) as client, anyio.create_task_group() as tasks:
+        outcomes = Outcomes(tasks)
+        for items in ([1, 2], [10, 20], ["x"]):
+            outcomes.start(client.total(upload(*items)))
+    assert [isinstance(outcome, TypeError) for outcome in outcomes] == [True] * 3

@@ -1,6 +1,7 @@
 """What arrives is what was sent, although the sender goes on writing, and sends things again."""
 
 import tempfile
+from contextlib import suppress
 
 import anyio
 import numpy as np
@@ -11,7 +12,7 @@ import trpc
 from trpc._limits import COPIED_AT_ONCE
 from trpc.testing import Network, joined
 
-from .faults.watching import error_of
+from .faults.watching import error_of, read_to_the_end
 from .journal import Journal
 
 LARGER = COPIED_AT_ONCE + (1 << 20)
@@ -164,28 +165,30 @@ async def test_a_pools_retry_sends_what_was_first_sent(make_address):
 
 
 @pytest.mark.parametrize("size", [8, 100_000, LARGER])
-@pytest.mark.parametrize("kind", ["array", "tensor"])
-async def test_a_retry_by_middleware_sends_what_was_first_sent_or_fails(kind, size):
-    (make, if_large), seen = VALUES[kind], []
-    value = make(size)
+@pytest.mark.parametrize("kind", [*VALUES, "transposed", "list"])
+@pytest.mark.parametrize("is_stream", [False, True])
+async def test_a_retry_by_middleware_sends_what_was_first_sent_or_fails(kind, size, is_stream):
+    others = {"transposed": lambda n: np.zeros((n // 2, 2), "u1").T, "list": lambda n: [0] * 8}
+    value, seen = (others.get(kind) or VALUES[kind][0])(size), []
 
-    async def twice(request, proceed):
-        seen.append(await proceed())
-        try:
-            overwrite(value)  # as another task might
-        except ValueError:
-            seen.append("the write fails")
-        try:
-            seen.append(await proceed())
-        except trpc.RPCEncodeError:
-            seen.append("the call fails")
+    async def note(value, attempt):
+        seen.append(await Reader().distinct(value))
 
-    async with trpc.serve(Reader(), (network := Network()).address):
-        async with trpc.connect(network.address, middleware=[twice]) as client:
-            await client.distinct(value=value)
-    after_write = {"the write fails": [if_large, [0]], "the call fails": [if_large]}[if_large]
-    assert seen == [[0], *(after_write if size == LARGER else [[0]])]
-    overwrite(value)
+    async def notes(value, attempt):
+        yield await note(value, attempt)
+
+    async def thrice(request, proceed):
+        for request.kwargs["attempt"] in (1, 2):
+            await proceed()
+        with suppress(ValueError):
+            value.append(1) if kind == "list" else overwrite(value)  # as another task might
+        with suppress(trpc.RPCEncodeError):
+            await proceed()
+
+    async with trpc.serve({"f": notes if is_stream else note}, (network := Network()).address):
+        async with trpc.connect(network.address, middleware=[thrice]) as client:
+            await (read_to_the_end(client.f(value)) if is_stream else client.f(value))
+    assert seen in ([[0]] * 2, [[0]] * 3)
 
 
 async def generate():

@@ -57,12 +57,21 @@ async def test_a_clean_exit_waits_for_a_childs_one_way_calls(kind, backend, tmp_
     assert written(path) == sorted([*range(100)] * (2 if kind == "group" else 1))
 
 
+async def slowly(request, proceed):
+    await anyio.sleep(0.05)
+    return await proceed()
+
+
+def test_stop_waits_for_one_way_futures_that_are_still_in_middleware(tmp_path):
+    with (child := children("spawn", path := tmp_path / "diary", middleware=[slowly])) as diary:
+        for number in range(50):
+            diary.write(number).remote_future(**ONE_WAY)
+        assert child.stop().remote() == 0
+    assert written(path) == list(range(50))
+
+
 @each_kind
 def test_a_clean_exit_waits_for_one_way_futures_that_are_still_in_middleware(kind, tmp_path):
-    async def slowly(request, proceed):
-        await anyio.sleep(0.05)
-        return await proceed()
-
     with children(kind, path := tmp_path / "diary", middleware=[slowly], max_in_flight=8) as diary:
         for number in range(50):
             diary.write(number).remote_future(**ONE_WAY)
@@ -197,17 +206,26 @@ async def test_a_clean_exit_from_joined_waits_for_them_too(tmp_path):
 _NEVER_CLOSES = """
     import sys, trpc
 
-    client = trpc.RPCClient(sys.argv[1], max_in_flight=4)
-    for number in range(100):
-        client.note(number).remote_future(need_response=False)
+    def main():
+        client = trpc.RPCClient(sys.argv[1], max_in_flight=4)
+        for number in range(100):
+            client.note(number).remote_future(need_response=False)
+
+    if sys.argv[2] == "forked":
+        import multiprocessing
+
+        multiprocessing.get_context("fork").Process(target=main).start()
+    else:
+        main()
 """
 
 
-def test_a_program_that_never_closes_its_client_delivers_them(remote_address, processes):
+@pytest.mark.parametrize("how", ["itself", "forked"])
+def test_a_program_that_never_closes_its_client_delivers_them(how, remote_address, processes):
     journal = Journal()
     with trpc.RPCServer({"note": journal.note}, num_workers=1) as server:
         server.bind(remote_address)
         server.start()
-        assert processes.script(_NEVER_CLOSES, server.address).wait() == 0
+        assert processes.script(_NEVER_CLOSES, server.address, how).wait() == 0
         journal.block(99)
     assert journal.entries == list(range(100))

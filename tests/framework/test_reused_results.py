@@ -261,3 +261,32 @@ def test_only_an_array_that_nothing_else_reaches_goes_uncopied(library):
         exported = viewed[0].numpy()
         assert not any(map(is_fresh_array, [*boxes, viewed]))
         del exported
+
+
+@trpc.register(name="reused.Doubled")
+@dataclasses.dataclass
+class Doubled:
+    count: int
+    rows: numpy.ndarray
+
+    def __post_init__(self):
+        self.count *= 2
+
+    def __reduce__(self):
+        return Doubled, (self.count, self.rows)
+
+
+@pytest.mark.parametrize("way", ["middleware", "batch"])
+async def test_the_copy_of_a_result_runs_no_hook_and_keeps_its_arrays_tied(way):
+    def make(_):
+        array = numpy.zeros(3)
+        return Doubled(1, array), array.view()
+
+    async def pass_on(request, proceed):
+        return await proceed()
+
+    method = make if way == "middleware" else trpc.batched()(lambda each: [make(each)])
+    async with joined({"make": method}, middleware=[pass_on]) as client:
+        record, view = await client.make(None)
+    assert record.count == 2
+    assert numpy.shares_memory(record.rows, view)

@@ -10,7 +10,7 @@ A queue exists only while it has a batch, so nothing is started or stopped with 
 import logging
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar, copy_context
 from functools import partial
@@ -210,7 +210,7 @@ class Queue:
             release_frames(error)
             if not batch.has_begun:  # it found no thread, which is no item's fault
                 self._fail(batch, error)
-            elif self._may_split and self._options.idempotent and len(items) > 1 and batch.items:
+            elif self._can_split(items) and batch.items:
                 self._split(batch, error)
             else:
                 self._fail(batch, self._for_callers(error, items))
@@ -222,7 +222,7 @@ class Queue:
     async def _call_function(self, batch: Batch, items: list[_Item]) -> list[Any]:
         if self._function.is_async:
             batch.has_begun = True
-            arguments = [item.arguments for item in items]
+            arguments = self._arguments_of(items)
             return _copy_each(items, await self._function.run_async(arguments))
         runner = self._runner or partial(batch.owner.run_in_thread, self._function.name)
         return await runner(partial(self._call_in_thread, batch, items))  # type: ignore[no-any-return]
@@ -241,9 +241,25 @@ class Queue:
                 return []
             batch.thread = threading.current_thread()
             try:
-                return _copy_each(items, self._function.run([item.arguments for item in items]))
+                return _copy_each(items, self._function.run(self._arguments_of(items)))
             finally:
                 batch.thread = None
+
+    def _can_split(self, items: list[_Item]) -> bool:
+        """Not if the first run may have read a stream: the second would take its rest for all."""
+        if not (self._may_split and self._options.idempotent and len(items) > 1):
+            return False
+        return not any(
+            (item.call is not None and item.call.inlets)
+            or any(isinstance(value, AsyncIterator | Iterator) for value in item.arguments.values())
+            for item in items
+        )
+
+    def _arguments_of(self, items: list[_Item]) -> list[Arguments]:
+        """A function may work in place, so a run that may be repeated gets copies."""
+        if not self._can_split(items):
+            return [item.arguments for item in items]
+        return [(copy_result if i.is_for_a_peer else copy_buffers)(i.arguments) for i in items]
 
     def _for_callers(self, error: BaseException, items: list[_Item]) -> BaseException:
         """An error's text and attributes may hold any caller's input."""

@@ -2,12 +2,13 @@
 
 import atexit
 import logging
+import os
 import sys
 import weakref
 from collections.abc import AsyncIterable, Generator, Iterable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
 
@@ -51,14 +52,24 @@ _open_clients = weakref.WeakKeyDictionary()
 
 @atexit.register
 def _deliver_one_way_calls() -> None:
-    """A program that never closes its client must not lose them. After an error, it is hurried."""
-    for portal, reference in [] if hasattr(sys, "last_value") else list(_open_clients.items()):
+    """A program that never closes its client must not lose them, unless Ctrl-C has ended it."""
+    is_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    for portal, reference in list(_open_clients.items()):
+        if is_interrupted and not hasattr(sys, "ps1"):  # a prompt keeps its last error for ever
+            return
         if (destination := reference()) is not None and destination.has_had_one_way_calls:
             destination.closing_thread = get_ident()
             try:
                 portal.close()
             except RPCCancelled as error:
                 logger.error("%s", error)
+
+
+@cache
+def _deliver_as_worker_exits(pid: int) -> None:
+    """A forked worker of multiprocessing runs no atexit handlers, but it does run these."""
+    if (util := sys.modules.get("multiprocessing.util")) is not None:
+        util.Finalize(None, _deliver_one_way_calls, exitpriority=0)
 
 
 class BlockingCaller(Caller):
@@ -248,6 +259,7 @@ class RPCClient(Proxy, Generic[Class_co]):
             # Calls, streams and futures refer to the caller, so this waits for the last of them.
             weakref.finalize(self._caller, _stop_if_running, weakref.ref(portal)).atexit = False
             _open_clients[portal] = weakref.ref(destination)
+            _deliver_as_worker_exits(os.getpid())
             # A server that is up now is then known to have been, even if it stops before we call.
             destination.changed.block_until(lambda: destination.has_dialled, _LONGEST_FIRST_DIAL)
             return self

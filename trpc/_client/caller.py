@@ -9,19 +9,18 @@ Without middleware, arguments are encoded by the verb's own thread, so that is w
 import copy
 import math
 from collections.abc import AsyncIterable, Awaitable, Callable
-from contextlib import ExitStack
+from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple, Self
 
 import anyio
 
-from .._codec.copying import copy_small_buffers
 from .._connection.devices import wait_for_device
-from .._connection.failures import timed_out, torn
+from .._connection.failures import timed_out
 from .._connection.stream import Inlet, MergedInlet, Stream
 from .._connection.tracebacks import drop_our_frames
 from .._errors import RPCEncodeError, RPCRemoteError, RPCStreamingError, RPCTimeout
-from .._limits import COPIED_AT_ONCE, MAX_METHOD_NAME, check_count, check_seconds
+from .._limits import MAX_METHOD_NAME, check_count, check_seconds
 from .._middleware import Request, run_chain
 from .._protocol import Mode
 from .._runtime import Runtime, portable_context, protected, runtime_for_task
@@ -29,10 +28,15 @@ from .._transport import forks
 from .delegate import Delegate
 from .destination import Destination
 from .request import CallRequest, Encoded, Values
+from .retries import RetryGuard
 from .session import OpenSession
 from .spent import check_unspent
 
 _MIDDLEWARE_LEEWAY = 0.05
+
+
+class _Copied(Values):
+    """Arguments for middleware, which nothing else can reach."""
 
 
 class _OnItsWay(NamedTuple):
@@ -130,7 +134,7 @@ class Caller:
             encoded.snapshot()
             arguments = _OnItsWay(values, encoded)
         else:
-            arguments = self.destination.copy_values(values, encoded)
+            arguments = _Copied(*self.destination.copy_values(values, encoded))
         return request.with_arguments(arguments), encoded.size
 
     def _timeout_of(self, request: AnyRequest) -> float | None:
@@ -262,38 +266,27 @@ class Caller:
                 await wait_for_device(self.runtime, parcel)
             values = self.destination.copy_values(*values)
         assert isinstance(values, Values)
-        # Middleware may wait, and try again, while other tasks write to the caller's arrays.
-        args, kwargs = copy_small_buffers(values.args), values.kwargs
-        kwargs = copy_small_buffers(kwargs) if kwargs else kwargs
-        arguments = list(args), dict(kwargs), dict(values.metadata or {})
+        arguments = list(values.args), dict(values.kwargs), dict(values.metadata or {})
         is_stream = request.mode == Mode.STREAM
         shown = Request("client", request.method, *arguments, is_stream, self.destination.address)
 
-        def proceed() -> Awaitable[Any]:
-            latest = request.with_arguments(Values(shown.args, shown.kwargs, shown.metadata))
-            if merged is not None:
-                return self._stream_into(merged, latest, shown)
-            return self._send_guarded(latest, large, locks)
+        async def proceed() -> Any:
+            latest = Values(shown.args, shown.kwargs, shown.metadata)
+            encoded = self._encode(request.with_arguments(latest))
+            if type(request.arguments) is Values:  # and so still the caller's own objects
+                guard.check(latest, encoded.arguments, is_stream=is_stream)
+            if merged is None:
+                return await self._send(encoded)
+            return await self._stream_into(merged, encoded, shown)
 
-        large: list[Encoded] = []
-        with ExitStack() as locks:
+        encode = partial(self.destination.encode, request.method, stream_types=self.stream_types)
+        with closing(RetryGuard(request.method, encode)) as guard:
             return await run_chain(self.middleware, shown, proceed)
 
-    async def _send_guarded(
-        self, request: AnyRequest, large: list[Encoded], locks: ExitStack
-    ) -> Any:
-        """Arguments that were too large to copy stay locked from one attempt to the next."""
-        if any(parcel.has_changed() for earlier in large for parcel in earlier.parcels):
-            raise torn(f"the arguments of {request.method!r} again")
-        encoded = self._encode(request)
-        if encoded.arguments.size > COPIED_AT_ONCE:
-            locks.close()
-            large[:] = [encoded.arguments]
-            locks.enter_context(encoded.arguments.unchanging())
-        return await self._send(encoded)
-
     @protected
-    async def _stream_into(self, merged: MergedInlet, request: AnyRequest, shown: Request) -> None:
+    async def _stream_into(
+        self, merged: MergedInlet, request: CallRequest[Encoded], shown: Request
+    ) -> None:
         """One `proceed` of a stream. The reader takes its items, and we wait until it has."""
         runtime = self.runtime
         if merged.open_session is not None:  # its block would not know that the state is new
@@ -304,11 +297,9 @@ class Caller:
             inlet.transform = lambda item: context.copy().run(transform, item)
         deadline = min(request.deadline, runtime.now() + runtime.time_left())
         on_sent = partial(merged.follow, inlet)
-        encoded = self._encode(request._replace(deadline=deadline, on_sent=on_sent))
         merged.sources += (inlet,)
         try:
-            self._start_stream(encoded, inlet)
-            del encoded  # a stream may last long, and its copy of the arguments may be large
+            self._start_stream(request._replace(deadline=deadline, on_sent=on_sent), inlet)
             await merged.changed.wait_for(inlet.is_used_up, runtime)
             # If the reader has left, middleware is to see a cancellation. And it may retry a call
             # that was refused at once, which must not keep the dialer from running.

@@ -181,6 +181,7 @@ class Channel(Destination):
 
     async def wait_received(self) -> None:
         """Return once the server has read the calls that have been made so far, or is gone."""
+        await self.calls_changed.wait_for(lambda: not self._one_way_callers, self.runtime)
         waiting = list(self.backlog)
 
         def have_all_left() -> bool:
@@ -189,7 +190,8 @@ class Channel(Destination):
             return not waiting
 
         await self.calls_changed.wait_for(have_all_left, self.runtime)
-        await self.calls_changed.wait_for(self.ping(), self.runtime)
+        if self.statistics().calls_in_flight:
+            await self.calls_changed.wait_for(self.ping(), self.runtime)
 
     def offer(self) -> Offer | None:
         return None if (end := self.end) is None else end.session.offer

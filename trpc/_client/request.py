@@ -50,6 +50,15 @@ class Encoded:
         for parcel in self.parcels:
             parcel.snapshot(share)
 
+    def is_same_as(self, other: "Encoded") -> bool:
+        def contents(encoded: Encoded) -> list[object]:
+            return [
+                each if isinstance(each, bytes) else each.checksum() for each in encoded.payloads
+            ]
+
+        has_changed = any(parcel.has_changed() for parcel in self.parcels)
+        return not has_changed and contents(self) == contents(other)
+
     @contextmanager
     def unchanging(self) -> Iterator[None]:
         """Within the block, the payloads can be sent again and again."""

@@ -19,7 +19,7 @@ from pathlib import PurePath
 from types import MemberDescriptorType
 from typing import Any
 
-from .._limits import COPIED_AT_ONCE, KIB
+from .._limits import KIB
 from . import libraries, registry, standard
 from .records import has_fields
 from .tags import Unbuildable, Unsendable
@@ -45,14 +45,6 @@ def copy_result(value: Any) -> Any:
 def copy_buffers(value: Any) -> Any:
     """A copy of only the arrays and tensors, and of what holds them. The rest is shared."""
     return _Copier(only_buffers=True).copy_unless_too_deep(value)
-
-
-def copy_small_buffers(value: Any) -> Any:
-    """`copy_buffers` for a value that is quick to copy. Any other is returned as it is."""
-    try:
-        return _Copier(only_buffers=True, budget=COPIED_AT_ONCE).copy_unless_too_deep(value)
-    except NoCheapCopy:
-        return value
 
 
 def copy_cheaply(value: Any) -> Any:
@@ -157,25 +149,24 @@ class _Copier:
 
     def _copy_array(self, array: Any) -> Any:
         self._spend(array.nbytes)
-        if array.nbytes < KIB:  # to look up its address would take longer than the copy
+        if type(array) is not sys.modules["numpy"].ndarray or not array.nbytes:
             return array.copy("K")
-        place = type(array), array.ctypes.data, array.dtype, array.shape, array.strides
-        if place not in self._copies:
-            self._copies[place] = array, array.copy("K")
+        place = "array", libraries.library_of(type(array)).layout_of(array)
+        if place in self._copies:
+            return self._copies[place][1].view()
+        self._copies[place] = array, array.copy("K")
         return self._copies[place][1]
 
     def _copy_tensor(self, tensor: Any, torch: Any) -> Any:
-        if not tensor.is_cpu and self._budget < math.inf:
-            raise NoCheapCopy
         if tensor.layout is not torch.strided or tensor.is_nested:
             self._spend(_CHEAP)
             return tensor.clone()
-        self._spend(tensor.nbytes)
+        self._spend(tensor.nbytes if tensor.is_cpu else _CHEAP)
         is_trained = tensor.requires_grad and tensor.is_leaf
         place = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-        view = *place, tensor.is_conj(), tensor.is_neg(), tensor.requires_grad, is_trained
+        view = *place, tensor.is_conj(), tensor.is_neg(), tensor.is_leaf
         if view not in self._copies:
-            self._copies[view] = tensor, tensor.detach().clone() if is_trained else tensor.clone()
+            self._copies[view] = tensor, (tensor.detach() if tensor.is_leaf else tensor).clone()
         twin = self._copies[view][1]
         if type(tensor) is torch.nn.Parameter:
             return torch.nn.Parameter(twin, tensor.requires_grad)
@@ -202,7 +193,7 @@ class _Copier:
         slots = self._copy_items(_slots_of(value))
         if self._only_buffers and not (items or attributes or slots):
             return value
-        if (twin := copy.copy(value)) is value:
+        if (twin := _shallow_copy(value)) is value:
             return value
         for key, item in items.items():
             twin[key] = item
@@ -228,6 +219,19 @@ class _Copier:
         self._budget -= cost
         if self._budget < 0:
             raise NoCheapCopy
+
+
+def _shallow_copy(value: Any) -> Any:
+    """`copy.copy` would run the class's `__reduce__` or `__getstate__`, which may change it."""
+    try:
+        twin = object.__new__(type(value))
+    except TypeError:  # it has state in C, which only its own class can copy
+        return copy.copy(value)
+    if hasattr(value, "__dict__"):
+        vars(twin).update(vars(value))
+    for slot, item in _slots_of(value).items():
+        slot.__set__(twin, item)
+    return twin
 
 
 def _with_changes(original: Any, changes: dict[int, Any]) -> tuple[Any, ...]:

@@ -2,6 +2,7 @@
 
 import mmap
 import sys
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -192,6 +193,12 @@ class Parcel:
             message = f"cannot send a tensor whose copy from its device failed: {error}"
             raise RPCEncodeError(message, error) from error
         self.needs_device = False
+
+    def checksum(self) -> int:
+        total = 0
+        for part in self.slices(_COPY_SLICE):
+            total = zlib.crc32(part, total)
+        return total
 
     def data(self) -> bytes:
         return bytes(self.data_view())

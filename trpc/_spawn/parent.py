@@ -150,9 +150,8 @@ class Spawned(ClientBlock[AsyncClient]):
     async def _stop_within(self, process: ChildProcess, grace: float, task: Task) -> None:
         channel, runtime = self._channel, process.runtime
         end_of_grace = runtime.now() + grace
-        if channel.statistics().calls_in_flight:  # they must arrive before the order to stop
-            with anyio.move_on_after(grace):
-                await channel.wait_received()
+        with anyio.move_on_after(grace):  # the calls must arrive before the order to stop
+            await channel.wait_received()
         grace = max(end_of_grace - runtime.now(), 0)
         self._drain(grace)
         await self._reports.wait_stop(grace)
