@@ -25,6 +25,8 @@ class _Batch:
         #: The calls whose callers still wait.
         self.calls: dict[Ticket, CallRequest[Encoded]] = {}
         self.outcomes: dict[Ticket, Outcome] = {}
+        #: Those that the ranks run now. Each keeps its room, even if its caller leaves.
+        self.running: set[Ticket] = set()
 
 
 class Batches:
@@ -65,7 +67,8 @@ class Batches:
         finally:
             del batch.calls[ticket]
             outcome = batch.outcomes.pop(ticket, None)
-            self._order.leave(ticket)
+            if ticket not in batch.running:
+                self._order.leave(ticket)
             batch.ticket.notify()
         assert outcome is not None
         return await self._order.results(outcome)
@@ -113,6 +116,7 @@ class Batches:
         broadcast = order.make_broadcast(ticket, [batch.calls[call] for call in calls])
         for call in calls:
             call.has_begun = True
+        batch.running.update(calls)
         try:
             await order.send(broadcast)
             await ticket.wait(lambda: broadcast.has_ended_or_is_in_trouble() or have_all_left())
@@ -122,6 +126,10 @@ class Batches:
             await order.wait_for_ranks(broadcast)
         finally:
             broadcast.close()
+            batch.running.clear()
+            for call in calls:
+                if call not in batch.calls:
+                    order.leave(call)
         return broadcast
 
 
