@@ -196,7 +196,8 @@ class ClientEnd(Connection[ClientSession]):
                 self.on_room()
             case events.Cancel():
                 self._stop_upload(event.id)
-                self.on_room()
+                if event.has_made_room:
+                    self.on_room()
             case events.Queued():
                 self._on_queued(event.id, event.is_queued)
             case events.Status():

@@ -183,8 +183,7 @@ class ClientSession(Session):
     def _on_cancel(self, id: int) -> Event | None:
         if id in self.calls:  # only a stream argument is the server's to cancel
             return None
-        self.stop_sending(id)
-        return events.Cancel(id)
+        return events.Cancel(id, self.stop_sending(id))
 
     def _on_queued(self, id: int, is_queued: bool) -> Event | None:
         is_awaited = self.calls.get(id) in (Mode.UNARY, Mode.ONE_WAY)

@@ -74,6 +74,8 @@ class Cancel:
     """The client has left a call, or the server a stream argument."""
 
     id: int
+    #: Whether any of its items were still queued, and have been dropped.
+    has_made_room: bool
 
 
 @dataclass(slots=True)

@@ -148,8 +148,7 @@ class ServerSession(Session):
 
     def _on_cancel(self, id: int) -> Event | None:
         if id in self.calls:
-            self.stop_sending(id)
-            return events.Cancel(id)
+            return events.Cancel(id, self.stop_sending(id))
         if not self.outbox.withdraw(id):
             return None
         self.outbox.put([END, id])  # in place of the answer that was still on its way

@@ -115,10 +115,10 @@ class Session:
         else:
             self.outbox.put_payload([ITEM, id, None, 0], payload)
 
-    def stop_sending(self, id: int) -> None:
-        """Drop a stream's queued and future items. That may make room."""
+    def stop_sending(self, id: int) -> bool:
+        """Drop a stream's queued and future items. Returns whether that has made room."""
         self.outgoing.pop(id, None)
-        self.outbox.withdraw(id)
+        return self.outbox.withdraw(id)
 
     def grant(self, id: int, items: int, size: int) -> None:
         """Raise a stream's credit to these totals."""

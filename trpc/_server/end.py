@@ -52,7 +52,8 @@ class ServerEnd(Connection[ServerSession]):
         match event:
             case events.Cancel():
                 self._calls[event.id].on_cancel()
-                self.on_room()
+                if event.has_made_room:  # waking every stream for each would take quadratic time
+                    self.on_room()
             case events.Leave():
                 if isinstance(call := self._calls[event.id], ServedSession):
                     call.on_leave(event.is_clean)
