@@ -225,6 +225,14 @@ def soak_pool(session: nox.Session) -> None:
     run_module(session, "tests.soak.pool")
 
 
+@nox.session(name="soak-group")
+def soak_group(session: nox.Session) -> None:
+    """10,000 answers of a group's collectives, under random delays and cancellations."""
+    install(session, "torch", group="test")
+    test = "tests/framework/members/test_group_collectives.py"
+    session.run("pytest", "-s", test, env={"TRPC_TEST_GROUP_ANSWERS": "10000"})
+
+
 @nox.session(name="soak-pipeline")
 def soak_pipeline(session: nox.Session) -> None:
     """A million records through a pipeline of two pools, with a bad one and a killed member."""

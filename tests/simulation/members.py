@@ -17,6 +17,7 @@ from trpc._client import Channel
 from trpc._members.launcher import Child, Launcher, Place
 from trpc._runtime import Block, Condition
 from trpc._server.service_threads import OneThread
+from trpc._spawn.names import resolve_middleware
 from trpc._transport import Address
 
 _STATUS_LAG = 0.5
@@ -100,7 +101,8 @@ class Process:
             with ExitStack() as stack:
                 service = plan.factory(self)
                 one_thread = stack.enter_context(OneThread()) if plan.one_thread else None
-                options = plan.server_options
+                middleware = map(resolve_middleware, plan.server_options["middleware"])
+                options = plan.server_options | {"middleware": list(middleware)}
                 async with trpc.serve(service, self.network.address, **options) as server:
                     server._dispatcher.workers.adopt(one_thread, None)
                     if not self.has_ended:
