@@ -145,6 +145,15 @@ def bench_processes(session: nox.Session) -> None:
     run_module(session, "benchmarks.processes")
 
 
+@nox.session(name="bench-hosts")
+def bench_hosts(session: nox.Session) -> None:
+    """Large values over TCP beside torch's RPC, Arrow Flight, pyzmq and a socket."""
+    install(
+        session, "numpy", "psutil", "pyarrow", "pyzmq>=26.4", "torch", "trustme", pins=TORCH_PIN
+    )
+    run_on_loopback(session, ["python", "-m", "benchmarks.hosts", *session.posargs])
+
+
 @nox.session(name="bench-engine")
 def bench_engine(session: nox.Session) -> None:
     """The torch engine beside vLLM, llama.cpp and transformers. It needs micromamba, and 4 GB."""

@@ -1,0 +1,1 @@
+"""Large values between hosts: trpc beside its peers, and beside the limits of a socket."""
