@@ -243,12 +243,12 @@ async def test_a_crash_in_a_server_tells_its_callers_and_is_raised_from_its_bloc
 async def test_a_frame_that_cannot_be_taken_drops_its_peer_and_crashes_nothing(
     backend, monkeypatch
 ):
-    def no_memory(size):
+    def no_memory(recycler, size):
         raise OSError(errno.ENOMEM, "no memory")
 
     async with served(Probe(), max_shared_memory=0) as (server, client):
         async with trpc.connect(server.address) as bystander:
-            monkeypatch.setattr(inbox, "allocate", no_memory)
+            monkeypatch.setattr(inbox.Recycler, "allocate", no_memory)
             with pytest.raises(trpc.RPCConnectionLost, match="no memory"):
                 await client.echo(bytes(2 << 20))
             assert await bystander.echo(1) == 1

@@ -173,7 +173,9 @@ def _large(message):
     """Both ways for a large payload to arrive. Its last zero is its body."""
     return [
         _frame([kinds.BULK, 0, LARGE + 1, False], [kinds.CHUNK, 1], [kinds.ABANDON], tail=b"\0"),
-        _frame([kinds.BULK, LARGE, 1, False], [kinds.CHUNK, LARGE], tail=[ZEROS, LARGE]),
+        _frame([kinds.BULK, LARGE, 1, False], [kinds.CHUNK, LARGE - 8], tail=[ZEROS, LARGE - 8]),
+        _frame([kinds.CHUNK, -8]),
+        bytes(8),
         _frame([kinds.CHUNK, 1], message, tail=b"\0"),
         _frame([kinds.BULK, LARGE, 1, True], message, attached=[ZEROS, LARGE + 1]),
     ]

@@ -42,6 +42,8 @@ class _End:
                 case [str(command), int(id), option] if self.session.is_ready:
                     self._obey(command, id, option)
             self.session.outbox.take()
+            while self.session.outbox.copying:
+                self.session.outbox.take()
 
     def _receive(self, frame, attachment=None):
         self.session.receive(frame, attachment)

@@ -4,7 +4,8 @@ from .cbor import load_cbor
 from .decoder import Decoder, Received, pin_device
 from .encoder import Encoder
 from .exceptions import RemoteException
-from .parcel import Parcel, SharedBuffer, allocate
+from .parcel import Parcel, SharedBuffer
+from .recycling import Recycler, keep_freed_heap
 from .registry import register
 from .signatures import Admitted
 from .unregistered import Unregistered
@@ -15,10 +16,11 @@ __all__ = [
     "Encoder",
     "Parcel",
     "Received",
+    "Recycler",
     "RemoteException",
     "SharedBuffer",
     "Unregistered",
-    "allocate",
+    "keep_freed_heap",
     "load_cbor",
     "pin_device",
     "register",

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from .._limits import LARGE
 from . import tags
-from .parcel import CHEAPER_TO_COPY
+from .parcel import CHEAPER_TO_COPY, WORTH_KEEPING
 from .tags import Unbuildable, Unsendable, expect
 
 # Arrays over a message's memory, by id: memory that they do not own, yet nobody else has.
@@ -198,7 +197,7 @@ def rebuild(description: Any, item_size: int, shape: list[int], data: memoryview
     if not len(data):
         # Not np.empty, which would widen "S0" to one byte, and hand out the heap's old contents.
         return np.ndarray(shape, dtype, buffer=bytearray(1))
-    if numeric is not None and len(data) < LARGE:
+    if numeric is not None and len(data) < WORTH_KEEPING:
         array = np.ndarray(shape, dtype, data)
         return array.copy() if data.readonly else array
     root = np.frombuffer(data, np.uint8)
@@ -207,7 +206,7 @@ def rebuild(description: Any, item_size: int, shape: list[int], data: memoryview
         array = np.empty(shape, dtype)
         array.reshape(-1).view(np.uint8)[:] = root
         return array
-    if len(data) >= LARGE:
+    if len(data) >= WORTH_KEEPING:
         _received[id(root)] = root
     return root.view(dtype).reshape(shape)
 

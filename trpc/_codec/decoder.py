@@ -18,6 +18,8 @@ from .._errors import ProtocolError, RPCEncodeError
 from .._limits import LARGE, MAX_CBOR_SIZE, Limits
 from . import costs, exceptions, libraries, packing, registry, standard, tags
 from .cbor import OnlyTheseTags, TagDecoder, load_cbor
+from .parcel import WORTH_KEEPING
+from .recycling import lend_part
 from .signatures import Admitted
 from .tags import Unbuildable, expect
 from .unregistered import Unregistered
@@ -261,8 +263,13 @@ class _Reader(dict[int, TagDecoder]):
             raise ValueError("an array's shape and buffer disagree")
         if not data:
             self._implied_items += math.prod(takewhile(bool, shape))
+        if data.readonly:
+            return data
+        size = len(data)
+        if size >= WORTH_KEEPING and (part := lend_part(self.data, self._offset - size, size)):
+            return part
         # A small array is copied, so that it does not keep a large message's memory alive.
-        return data if data.readonly or len(data) >= LARGE else data.toreadonly()
+        return data if size >= LARGE else data.toreadonly()
 
     def _take(self, size: Any) -> memoryview:
         if type(size) is not int or size < 0:

@@ -14,6 +14,8 @@ _COPY_SLICE = 256 * KIB
 _HEAP_LIMIT = 8 * MIB
 # Up to this size, copying an array's bytes at once costs less than borrowing them.
 CHEAPER_TO_COPY = 8 * KIB
+# From this size on, an array that has arrived is worth keeping where it lies.
+WORTH_KEEPING = 128 * KIB
 
 
 class SharedBuffer(Protocol):
@@ -77,10 +79,14 @@ def allocate(size: int) -> memoryview:
     """Writable memory. A large piece costs nothing until it is written."""
     if size <= _HEAP_LIMIT:
         return memoryview(bytearray(size))
+    return memoryview(map_memory(size))
+
+
+def map_memory(size: int) -> mmap.mmap:
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if _HUGE_PAGES is not None:
         memory.madvise(_HUGE_PAGES)
-    return memoryview(memory)
+    return memory
 
 
 def _huge_page_advice() -> int | None:

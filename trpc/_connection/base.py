@@ -34,6 +34,7 @@ S = TypeVar("S", bound=Session)
 # With this many messages batched we flush, so that the peer can work on them while we make more.
 _CALLS_PER_FRAME = 16
 _COPY_SECONDS = 0.0005
+_IDLE_SECONDS = 5.0
 
 
 class StreamSender(Protocol):
@@ -67,6 +68,8 @@ class Connection(ABC, Generic[S]):
         self._settings = settings
         self._sender: Waiter | None = None
         self._is_flush_due = False
+        self._is_trimming = False
+        session.outbox.clock = runtime.now
 
     @abstractmethod
     def malformed(self, error: ProtocolError) -> Exception:
@@ -117,7 +120,10 @@ class Connection(ABC, Generic[S]):
         outbox = self.session.outbox
         try:
             for frame, attachment in outbox.take(may_copy):
-                self.link.send(frame, attachment)
+                if isinstance(frame, bytes):
+                    self.link.send(frame, attachment)
+                else:
+                    self.link.send_borrowed(frame)
         except Exception as error:  # out of memory, say
             # Part of a message may be out, so nothing can follow. Other connections go on.
             logger.exception("cannot send; closing the connection")
@@ -222,6 +228,16 @@ class Connection(ABC, Generic[S]):
                     await pause
             if not self._is_flush_due and not self.session.outbox.is_idle():
                 self.flush()
+            if self.session.recycler.blocks and not self._is_trimming:
+                self._is_trimming = True
+                self.nursery.start(self._trim, "trimmer of received memory")
+
+    async def _trim(self, task: Task) -> None:
+        """Give the memory of large payloads back to the system once it has been idle a while."""
+        while self.session.recycler.blocks:
+            await self.runtime.waiter().wait(_IDLE_SECONDS)
+            self.session.recycler.drop_idle()
+        self._is_trimming = False
 
     def _next_event(self, arrivals: list[Arrival]) -> events.Event | None:
         """Whatever goes wrong with a peer's frames fails that peer, and crashes no task."""

@@ -1,6 +1,6 @@
 """Payloads as they arrive: within a frame, in chunks over many, or attached to one."""
 
-from .._codec import Received, allocate
+from .._codec import Received, Recycler, keep_freed_heap
 from .._errors import ProtocolError
 from .._limits import KIB, LARGE, MAX_CBOR_SIZE
 
@@ -10,11 +10,18 @@ _LONG = 128 * KIB
 
 class Inbox:
     def __init__(self) -> None:
+        self.recycler = Recycler()
+        # The size of the chunk that has been announced, and that the next frame consists of.
+        self.bare_size = 0
         self._tail = _EMPTY
         self._attachment: memoryview | None = None
         self._bulk: memoryview | None = None
         self._data_size = 0
         self._filled = 0
+
+    def close(self) -> None:
+        self._tail, self._attachment, self._bulk = _EMPTY, None, None
+        self.recycler.close()
 
     def open_frame(self, tail: memoryview | None, attachment: memoryview | None) -> None:
         self._tail = tail or _EMPTY
@@ -31,9 +38,10 @@ class Inbox:
             raise ProtocolError("a large payload began before the last one ended")
         if data_size < 0 or not 0 < body_size <= MAX_CBOR_SIZE or not LARGE < size <= most:
             raise ProtocolError(f"a large payload of {size} bytes is outside the limits")
+        keep_freed_heap()
         self._data_size = data_size
         if not attached:
-            self._bulk, self._filled = allocate(size), 0
+            self._bulk, self._filled = self.recycler.allocate(size), 0
         elif self._attachment is not None and size <= len(self._attachment):
             self._bulk, self._filled = self._attachment[:size], size
             self._attachment = None
@@ -41,10 +49,20 @@ class Inbox:
             raise ProtocolError("a payload is said to be attached, and is not")
 
     def add_chunk(self, size: int) -> None:
-        if self._bulk is None or self._filled + size > len(self._bulk):
+        self._fill(self._take_tail(size))
+
+    def add_bare_chunk(self, frame: bytes | memoryview, attachment: memoryview | None) -> None:
+        if len(frame) != self.bare_size or attachment is not None:
+            raise ProtocolError("a frame is not the chunk that was announced")
+        self.bare_size = 0
+        self._fill(frame)
+
+    def _fill(self, chunk: bytes | memoryview) -> None:
+        end = self._filled + len(chunk)
+        if self._bulk is None or end > len(self._bulk):
             raise ProtocolError("a chunk belongs to no payload")
-        self._bulk[self._filled : self._filled + size] = self._take_tail(size)
-        self._filled += size
+        self._bulk[self._filled : end] = chunk
+        self._filled = end
 
     def abandon_bulk(self) -> None:
         self._bulk = None

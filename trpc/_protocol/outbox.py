@@ -1,19 +1,24 @@
 """What is to be sent: small messages in batches, and large ones a little at a time beside them."""
 
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from .._codec import Parcel, SharedBuffer
+from .._codec import Parcel, SharedBuffer, keep_freed_heap
 from .._errors import ProtocolError
-from .._limits import KIB, LARGE, MIB, WORTH_SHARING
+from .._limits import KIB, LARGE, WORTH_SHARING
+from .chunk_window import ChunkWindow
 from .messages import ABANDON, BULK, CHUNK, ITEM, ITEMS, pack_frame
 
-# Small calls and heartbeats queue behind whatever is on the wire, so little is.
-CHUNK_SIZE = 256 * KIB
-CHUNK_WINDOW = 2 * MIB
+CHUNK_SIZE = 512 * KIB
+# From this size on, a chunk is a frame by itself, which saves copying it behind its message.
+_WORTH_A_FRAME = 64 * KIB
+_FULL_FRAME = 256 * KIB
 _MESSAGES_PER_FRAME = 256
+
+# With its attachment. A memoryview is the sender's own memory, to be read before the next `take`.
+Frame = tuple[bytes | memoryview, SharedBuffer | None]
 
 
 class Carrier(Protocol):
@@ -49,12 +54,14 @@ class Outbox:
         self.read_ids: deque[int] = deque()
         # Those whose payloads changed as they were read. The driver must withdraw them.
         self.torn_ids: deque[int] = deque()
+        # The driver's clock, by which chunks are timed. One that stands still keeps few in flight.
+        self.clock: Callable[[], float] = lambda: 0.0
         self._carrier = carrier
-        self._frames: list[tuple[bytes, SharedBuffer | None]] = []
+        self._frames: list[Frame] = []
         self.messages: list[list[Any]] = []
         self._tail: list[bytes | memoryview] = []
         self._frame_size = 0
-        self._chunk_bytes = 0
+        self._window = ChunkWindow()
         self._queue: deque[_Queued] = deque()
         self._queued_ids: Counter[int | None] = Counter()
         self._attachment: SharedBuffer | None = None
@@ -63,7 +70,7 @@ class Outbox:
         """Send a message at once."""
         self.messages.append(message)
         self._frame_size += size
-        if self._frame_size >= CHUNK_SIZE or len(self.messages) >= _MESSAGES_PER_FRAME:
+        if self._frame_size >= _FULL_FRAME or len(self.messages) >= _MESSAGES_PER_FRAME:
             self._seal()
 
     def put_in_turn(self, id: int | None, message: list[Any], size: int = 0) -> None:
@@ -107,7 +114,7 @@ class Outbox:
         if self.messages and (last := self.messages[-1])[0] == ITEMS and last[1] == id:
             last[2].append(body)
             self._frame_size += size + 5
-            if self._frame_size >= CHUNK_SIZE:
+            if self._frame_size >= _FULL_FRAME:
                 self._seal()
         else:
             self.put([ITEMS, id, [body]], size)
@@ -137,16 +144,17 @@ class Outbox:
 
     def acknowledge(self, chunks: int, small: int, large: int) -> None:
         if not (
-            0 <= chunks <= self._chunk_bytes
+            0 <= chunks <= self._window.in_flight
             and 0 <= small <= self.small_bytes
             and 0 <= large <= self.large_bytes
         ):
             raise ProtocolError("bytes were acknowledged that were never sent")
-        self._chunk_bytes -= chunks
+        if chunks:
+            self._window.acknowledge(chunks, self.clock())
         self.small_bytes -= small
         self.large_bytes -= large
 
-    def take(self, may_copy: bool = True) -> list[tuple[bytes, SharedBuffer | None]]:
+    def take(self, may_copy: bool = True) -> list[Frame]:
         """The frames that can go now, each with its attachment."""
         if (self._queue or self.copying) and (may_copy or not self.copying):
             self.copying = False
@@ -209,13 +217,23 @@ class Outbox:
             self._attachment = shared
             self.messages.append([BULK, parcel.data_size, len(parcel.body), True])
             return
+        keep_freed_heap()
         head.announced = True
         self.put([BULK, parcel.data_size, len(parcel.body), False])
         for chunk in parcel.slices(CHUNK_SIZE):
-            self._chunk_bytes += len(chunk)
-            self._tail.append(chunk)
-            self.put([CHUNK, len(chunk)], len(chunk))
-            while self._chunk_bytes >= CHUNK_WINDOW:
+            self._window.spend(len(chunk), self.clock())
+            if len(chunk) < _WORTH_A_FRAME:
+                self._tail.append(chunk)
+                self.put([CHUNK, len(chunk)], len(chunk))
+            else:
+                self.messages.append([CHUNK, -len(chunk)])
+                self._seal()
+                self._frames.append((chunk, None))
+            if self._frames:
+                # The driver reads the chunk now, before the check for a write that follows.
+                self.copying = True
+                yield
+            while self._window.is_full():
                 yield
         if self.messages:
             self._seal()  # which copies the last chunk

@@ -57,6 +57,7 @@ class Session:
         self.said_goodbye = False
         self.dropped_replies = 0
         self._inbox = Inbox()
+        self.recycler = self._inbox.recycler
         self._unread: deque[list[Any]] = deque()  # of one frame
         self._frame_has_bytes = False
         self._unacknowledged_chunks = 0
@@ -66,6 +67,12 @@ class Session:
         self._call_bytes = [0, 0]
 
     def receive(self, frame: bytes | memoryview, attachment: memoryview | None = None) -> None:
+        if self.state == "closed":
+            return
+        if self._inbox.bare_size:
+            self._inbox.add_bare_chunk(frame, attachment)
+            self._count_chunk(len(frame))
+            return
         batch, tail = messages.unpack_frame(frame)
         self._unread.extend(batch)
         if tail is not None or attachment is not None:
@@ -90,7 +97,7 @@ class Session:
     def close(self) -> None:
         """Ignore all that follows, and let go of what was half received."""
         self.state = "closed"
-        self._inbox = Inbox()
+        self._inbox.close()
         self.outgoing.clear()
         self.incoming.clear()
 
@@ -223,9 +230,17 @@ class Session:
         self._inbox.begin_bulk(data_size, body_size, attached, self.limits.max_message_size)
 
     def _on_chunk(self, size: int) -> None:
-        self._inbox.add_chunk(size)
+        if size >= 0:
+            self._inbox.add_chunk(size)
+            self._count_chunk(size)
+        elif self._unread:
+            raise ProtocolError("a message stands between a chunk and its announcement")
+        else:
+            self._inbox.bare_size = -size
+
+    def _count_chunk(self, size: int) -> None:
         self._unacknowledged_chunks += size
-        if self._unacknowledged_chunks >= 2 * CHUNK_SIZE:
+        if self._unacknowledged_chunks >= CHUNK_SIZE:
             self.outbox.put([ACK, self._unacknowledged_chunks, 0, 0])
             self._unacknowledged_chunks = 0
 

@@ -52,6 +52,10 @@ class Link(ABC):
     def send(self, frame: bytes, attachment: SharedBuffer | None = None) -> None:
         """Write what fits, and queue the rest. The protocol's credit is what bounds the queue."""
 
+    def send_borrowed(self, frame: memoryview) -> None:
+        """The same, for memory that may change or be freed as soon as this returns."""
+        self.send(bytes(frame))
+
     async def drain(self) -> None:  # noqa: B027 (most links take all at once)
         """Write what is queued."""
 

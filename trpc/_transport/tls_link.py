@@ -109,7 +109,7 @@ class TlsLink(StreamLink):
             self._has_leftovers = bool(self._incoming.pending or self._tls.pending())
             return data
 
-    def send(self, frame: bytes, attachment: SharedBuffer | None = None) -> None:
+    def send(self, frame: bytes | memoryview, attachment: SharedBuffer | None = None) -> None:
         if not self._can_write or self._end is not None:
             return
         header = HEADER.pack(FRAME, len(frame))
@@ -119,6 +119,9 @@ class TlsLink(StreamLink):
             self._tls.write(header)
             self._encrypt(memoryview(frame))
         self._write_encrypted()
+
+    def send_borrowed(self, frame: memoryview) -> None:
+        self.send(frame)  # encrypting it is the one copy
 
     async def end_if_silent(self, task: Task) -> None:
         await wait_for_silence(self._runtime, self._socket, self._heartbeat_timeout)

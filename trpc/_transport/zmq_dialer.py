@@ -89,7 +89,7 @@ class _DealerLink(Link):
             raise self._end
         return arrivals
 
-    def send(self, frame: bytes, attachment: SharedBuffer | None = None) -> None:
+    def send(self, frame: bytes | memoryview, attachment: SharedBuffer | None = None) -> None:
         if self._receiver.is_closed:
             return
         try:
@@ -97,6 +97,9 @@ class _DealerLink(Link):
         except zmq.Again:  # there is no high-water mark, so the connection is gone
             self._on_disconnected()
         self._receiver.recheck()
+
+    def send_borrowed(self, frame: memoryview) -> None:
+        self.send(frame)  # libzmq makes the one copy
 
     def _release(self) -> None:
         self.send(HANG_UP)

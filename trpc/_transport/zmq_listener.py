@@ -76,9 +76,12 @@ class _RouterLink(Link):
             raise ConnectionResetError("the client has gone, or fallen silent")
         return arrivals
 
-    def send(self, frame: bytes, attachment: SharedBuffer | None = None) -> None:
+    def send(self, frame: bytes | memoryview, attachment: SharedBuffer | None = None) -> None:
         if not self.is_closed:
             self._listener.send(self, frame)
+
+    def send_borrowed(self, frame: memoryview) -> None:
+        self.send(frame)  # libzmq makes the one copy
 
     def _is_readable(self) -> bool:
         return self._is_lost or bool(self._arrivals)
@@ -166,7 +169,7 @@ class ZmqListener(Listener):
         self._links.clear()
         self._links_by_fd.clear()
 
-    def send(self, link: _RouterLink, frame: bytes) -> None:
+    def send(self, link: _RouterLink, frame: bytes | memoryview) -> None:
         if self._links.get(link.identity) is not link:
             return
         try:

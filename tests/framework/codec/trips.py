@@ -12,8 +12,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import trpc
-from trpc._codec import Admitted, Decoder, Encoder, Received, allocate
+from trpc._codec import Admitted, Decoder, Encoder, Received
 from trpc._codec.cbor import TAG, head
+from trpc._codec.parcel import allocate
 from trpc._limits import LARGE, Limits
 
 

@@ -120,7 +120,7 @@ def test_a_large_payload_travels_in_chunks_under_credit():
     for _ in range(10):
         client.flush()
     assert sum(len(frame) for frame, _ in client.sent) < 2 * MIB + 300 * KIB
-    assert max(len(frame) for frame, _ in client.sent) < 300 * KIB
+    assert max(len(frame) for frame, _ in client.sent) <= 512 * KIB
     exchange(client, server)
     assert identify(server.take_events()[0][3]) == (1, 20 * MIB)
 
@@ -166,6 +166,7 @@ def test_a_reply_to_an_unknown_finished_or_cancelled_call_is_dropped_and_counted
         ([call(0, Mode.ONE_WAY, streams=1)], "malformed"),
         ([[ACK, 0, 1, 0]], "never sent"),
         ([[CHUNK, 0]], "no payload"),
+        ([[BULK, 2 * MIB, 1, False], [CHUNK, -8], [CANCEL, 0]], "stands between"),
         ([[BULK, 1 << 40, 1, False]], "outside the limits"),
         ([[BULK, 2 * MIB, 1, True]], "is not"),
         (
@@ -184,6 +185,17 @@ def test_a_client_that_breaks_the_rules_is_dropped(messages, reason):
     _, server = ready_ends(max_in_flight=2)
     with pytest.raises(ProtocolError, match=reason):
         server.hear(*messages)
+
+
+@pytest.mark.parametrize(
+    ("messages", "reason"),
+    [([[CHUNK, -8]], "no payload"), ([[BULK, 2 * MIB, 1, False], [CHUNK, -9]], "not the chunk")],
+)
+def test_a_bare_chunk_must_be_as_announced_and_belong_to_a_payload(messages, reason):
+    _, server = ready_ends()
+    server.hear(*messages)
+    with pytest.raises(ProtocolError, match=reason):
+        server.receive(bytes(8))
 
 
 @pytest.mark.parametrize("limits", [{"max_stream_items": 2}, {"max_stream_bytes": 5}])
