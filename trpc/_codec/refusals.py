@@ -6,6 +6,7 @@ from typing import Any, cast
 from .._limits import MAX_CBOR_SIZE, Limits
 from . import registry
 from .libraries import library_of
+from .records import ATTRIBUTE, has_fields
 from .tags import Unsendable, type_name
 
 # By the name of a library's class, what to send in place of a value that derives from it.
@@ -17,6 +18,7 @@ _PLAIN_FORMS = {
     "BatchEncoding": "dict() of it",
     "BatchFeature": "dict() of it",
 }
+_LEAVE_OUT = "make it a functools.cached_property, which does not"
 
 
 def cure_for(value: Any) -> str:
@@ -38,13 +40,27 @@ def cure_for(value: Any) -> str:
         return "send bytes() of it"
     if registry.needs_no_coder(type(value)):
         return (
-            "name it in an endpoint's annotations and give `connect` the service's class, "
+            "name it in an endpoint's annotations and give `connect` the service's class "
+            "(for `spawn`, a pool or a group: `service=`, or a return annotation on the factory), "
             "or admit it with trpc.register on both sides"
         )
     for base in (int, float, str, bytes, list, tuple, dict, set):
         if isinstance(value, base):
             return f"convert it with {base.__name__}(), or admit it with trpc.register"
     return "admit it with trpc.register on both sides"
+
+
+def blame_attribute(error: Unsendable, owner: Any) -> None:
+    """If the error's path has just left an attribute of a record that is no field, say so."""
+    start = f"['{ATTRIBUTE}"
+    is_first = _LEAVE_OUT not in error.cure
+    if is_first and error.path and error.path[-1].startswith(start) and has_fields(type(owner)):
+        name = error.path[-1].removeprefix(start).removesuffix("']")
+        error.path[-1] = f".{name}"
+        error.cure = (
+            f"the attribute {name!r} of {type_name(type(owner))} travels with its fields: "
+            f"{_LEAVE_OUT}. To send it, {error.cure}"
+        )
 
 
 def too_deep(limits: Limits) -> Unsendable:

@@ -30,6 +30,8 @@ _ORDINARY = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
 }
 _RESULTS = {cls.__name__: cls for cls in torch.return_types.all_return_types}
+# What load_state_dict returns.
+_RESULTS["_IncompatibleKeys"] = torch.nn.modules.module._IncompatibleKeys
 _CPU = torch.device("cpu")
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _Memory = ctypes.c_char * (sys.maxsize // 2)
@@ -261,4 +263,5 @@ def rebuild_device(kind: Any, index: Any) -> torch.device:
 def rebuild_result(name: Any, items: Any) -> Any:
     if expect(str, name) not in _RESULTS:
         raise Unbuildable(f"this process's torch has no result {name!r}")
-    return _RESULTS[name](expect(list, items))
+    make = getattr(_RESULTS[name], "_make", _RESULTS[name])  # only a NamedTuple has it
+    return make(expect(list, items))

@@ -35,7 +35,7 @@ from .cbor import (
 from .coders import Coder
 from .libraries import library_of
 from .parcel import Borrowed, BorrowedBytearray, Piece
-from .refusals import cure_for, too_deep, too_large
+from .refusals import blame_attribute, cure_for, too_deep, too_large
 from .signatures import Admitted
 from .tags import Unsendable, type_name
 from .unregistered import Unregistered
@@ -108,8 +108,12 @@ class Writer:
             return
         # Its parts are written from here, so that a level of nesting takes little of the stack.
         parts, depth = self._start_other(value, depth)
-        for part in parts:
-            self.write(part, depth)
+        try:
+            for part in parts:
+                self.write(part, depth)
+        except Unsendable as error:
+            blame_attribute(error, value)
+            raise
 
     def _container(self, container: Any, depth: int) -> None:
         """This is where the time goes, so the common cases make no calls."""

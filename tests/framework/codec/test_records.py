@@ -438,3 +438,80 @@ def test_an_exception_keeps_the_attributes_in_its_slots():
         code: int
 
     assert trip(Failed(3)).code == 3
+
+
+class Tokenized(pydantic.BaseModel):
+    text: str = pydantic.Field(alias="Text")
+    prefix: str = ""
+    rate: float = 1
+    _tokens: list = pydantic.PrivateAttr(default_factory=list)
+
+    def tokenize(self):
+        self.text = self.prefix + self.text.lower()
+        self._tokens = self.text.split()
+        return self
+
+
+class TokenizedInInit(Tokenized):
+    def __init__(self, **fields):
+        super().__init__(**fields)
+        self.tokenize()
+
+
+class TokenizedInWrap(Tokenized):
+    @pydantic.model_validator(mode="wrap")
+    @classmethod
+    def wrap(cls, fields, handler):
+        return handler(fields).tokenize()
+
+
+class TokenizedInPostInit(Tokenized):
+    def model_post_init(self, context):
+        self.tokenize()
+
+
+@pytest.mark.parametrize("cls", [TokenizedInInit, TokenizedInWrap, TokenizedInPostInit])
+def test_private_attributes_are_derived_again_or_the_call_fails_by_name(cls):
+    assert arrive(cls(Text="A b"))._tokens == ["a", "b"]
+    with pytest.raises(trpc.RPCEncodeError, match=r"_tokens.*'text' a second.*cached_property"):
+        arrive(cls(Text="a b", prefix="query: "))
+
+
+def test_an_attribute_that_cannot_be_sent_is_named_with_its_cure():
+    @dataclasses.dataclass
+    class Guarded:
+        def __post_init__(self):
+            self._lock = threading.Lock()
+
+    with pytest.raises(trpc.RPCEncodeError, match=r"attribute '_lock' of .*cached_property"):
+        arrive(Guarded())
+    with pytest.raises(trpc.RPCEncodeError) as caught:
+        encode({".git": threading.Lock()})
+    assert "attribute" not in str(caught.value)
+
+
+def test_the_error_for_a_class_that_is_not_admitted_says_how_to_tell_spawn():
+    with pytest.raises(trpc.RPCEncodeError, match=r"`service=`, or a return annotation"):
+        encode(Indexed(names=[]))
+
+
+@pytest.mark.parametrize(
+    ("define", "field"),
+    [
+        (dataclasses.dataclass, dataclasses.field),
+        (dataclasses.dataclass(slots=True), dataclasses.field),
+        (attrs.define, functools.partial(attrs.field, validator=attrs.validators.gt(0))),
+    ],
+)
+def test_a_field_that_is_not_set_yet_arrives_unset(define, field):
+    @define
+    class Lazy:
+        given: int
+        later: int = field(init=False, repr=False)
+
+    sent = Lazy(1)
+    assert (arrive(sent).given, hasattr(arrive(sent), "later")) == (1, False)
+    sent.later = 2
+    assert arrive(sent).later == 2
+    with pytest.raises(trpc.RPCEncodeError, match="'given' is missing"):
+        forged(Lazy, {"__unset__": ["given", "later"]})

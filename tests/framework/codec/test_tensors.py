@@ -134,6 +134,7 @@ def test_the_small_values_that_come_with_tensors_arrive_as_themselves():
     values += [tensor.shape, torch.Size(), {tensor.shape: tensor.device}]
     values += [torch.device("cuda"), torch.device("cuda:3"), torch.device("meta")]
     values += [tensor.topk(2), tensor.max(0), tensor.sort(), torch.linalg.svd(tensor)]
+    values += [torch.nn.Linear(1, 1).load_state_dict({"other": tensor}, strict=False)]
     assert exactly(trip(values)) == exactly(values)
 
 

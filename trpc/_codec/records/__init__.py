@@ -17,9 +17,10 @@ from .of_attrs import AttrsRecord
 from .of_msgspec import StructRecord
 from .of_pydantic import ModelRecord, PydanticDataclassRecord
 from .of_stdlib import DataclassRecord, NamedTupleRecord
-from .record import ITEMS, UNSET, Record, Refused
+from .record import ATTRIBUTE, ITEMS, UNSET, Record, Refused
 
 __all__ = [
+    "ATTRIBUTE",
     "ITEMS",
     "UNSET",
     "Record",

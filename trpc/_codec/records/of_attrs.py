@@ -5,7 +5,7 @@ from typing import Any
 
 from . import defaults
 from .defaults import Default
-from .of_stdlib import ObjectRecord
+from .of_stdlib import ObjectRecord, set_later
 
 _CACHED_HASH = "_attrs_cached_hash"
 
@@ -15,6 +15,7 @@ class AttrsRecord(ObjectRecord):
         attr = sys.modules["attr"]
         fields = attr.fields(cls)
         super().__init__(cls, {field.name: self._default_of(field.default) for field in fields})
+        self.may_be_unset = set_later(self, fields)
         self._validated = [field for field in fields if field.validator is not None]
         self._are_validators_off = attr.validators.get_disabled
         self.runs_code = bool(self._validated)
@@ -44,7 +45,8 @@ class AttrsRecord(ObjectRecord):
         if self._validated and not self._are_validators_off():
             fields = self.read_fields(instance) if self._may_assign else None
             for field in self._validated:
-                field.validator(instance, field, getattr(instance, field.name))
+                if field.name in values or field.name not in self.may_be_unset:
+                    field.validator(instance, field, getattr(instance, field.name))
             if fields:
                 self.set_fields(instance, fields)
 

@@ -4,17 +4,20 @@ import dataclasses
 import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from ..attributes import parts_of
+from ..tags import step
 from . import defaults
 from .checks import ANYTHING, Check
-from .defaults import OPAQUE, Default
-from .of_stdlib import ObjectRecord
+from .defaults import OPAQUE, Default, is_same
+from .of_stdlib import ObjectRecord, set_later
 from .pydantic_checks import UNCHECKED, Checker, Schema, unwrapped
 from .record import ATTRIBUTE, ITEMS, UNSET, Record, Refused
 
 _set = object.__setattr__
+_USE_A_PROPERTY = "make each private attribute a functools.cached_property, or a field"
 
 
 class _Description:
@@ -117,9 +120,13 @@ class PydanticDataclassRecord(ObjectRecord):
         names = [field.name for field in dataclasses.fields(cls)]
         super().__init__(cls, {name: description.default_of(name) for name in names})
         self._checks = description.checks(names)
+        self.may_be_unset = set_later(self, dataclasses.fields(cls))
 
     def build(self, fields: dict[str, Any], values: dict[str, Any]) -> Any:
-        if found := self.find_problem(self._checks, fields):
+        checks = self._checks
+        if self.may_be_unset:
+            checks = [check for check in checks if check[0] in fields]
+        if found := self.find_problem(checks, fields):
             raise self._description.error(*found)
         return super().build(fields, values)
 
@@ -139,7 +146,11 @@ class ModelRecord(Record):
         self._is_root = cls.__pydantic_root_model__
         self.needs_finishing = bool(cls.__private_attributes__)
         self._hooks = [*self._hooks_of_private_attributes()] if self.needs_finishing else []
-        self.runs_code = bool(self._hooks)
+        validators = cls.__pydantic_decorators__.model_validators.values()
+        self._needs_twin = self.needs_finishing and (
+            cls.__pydantic_custom_init__ or any(each.info.mode == "wrap" for each in validators)
+        )
+        self.runs_code = bool(self._hooks) or self._needs_twin
 
     def encode(self, instance: Any) -> dict[str, Any]:
         values: dict[str, Any] = instance.__dict__.copy()
@@ -201,7 +212,9 @@ class ModelRecord(Record):
 
     def finish(self, instance: Any, values: dict[str, Any]) -> None:
         _reset_private(instance)
-        if self._hooks:
+        if self._needs_twin:
+            self._take_private_of_twin(instance)
+        elif self._hooks:
             self._run_hooks(instance)
 
     def _hooks_of_private_attributes(self) -> Iterator[Callable[[Any], Any]]:
@@ -215,20 +228,76 @@ class ModelRecord(Record):
     def _run_hooks(self, model: Any) -> None:
         """Hooks are where private attributes get their values. They may change nothing else."""
         held, were_set = self.attributes.read(model), {*model.__pydantic_fields_set__}
-        state = [held, model.__pydantic_extra__]
-        before = _fingerprint(state)
-        for hook in self._hooks:
-            hook(model)
-        after = _fingerprint([self.attributes.read(model), model.__pydantic_extra__])
+        private = _NotingWrites(model.__pydantic_private__)
+        _set(model, "__pydantic_private__", private)
+        before, private_before = _fingerprint(held), _fingerprint({**private})
+        with _unchanged_in_place([held, model.__pydantic_extra__]):
+            for hook in self._hooks:
+                hook(model)
         _set(model, "__pydantic_fields_set__", were_set)
-        if after != before:
-            if _fingerprint(state) != before:
-                raise TypeError(
-                    "a hook that it runs for its private attributes has changed a field in place; "
-                    "have the hook assign a new value"
-                )
+        _set(model, "__pydantic_private__", {**model.__pydantic_private__})
+        if _fingerprint(now := self.attributes.read(model)) != before:
+            if private.was_written or _fingerprint(model.__pydantic_private__) != private_before:
+                self._refuse_if_changed(held, now)
             _set(model, "__dict__", held)
-            _reset_private(model)  # they were computed from fields that were converted twice
+
+    def _take_private_of_twin(self, model: Any) -> None:
+        """`__init__` and a wrap validator can run only as a whole, so they make a second model."""
+        fields = self.read_fields(model) | (model.__pydantic_extra__ or {})
+        given = fields["root"] if self._is_root else self._arguments_for(model, fields)
+        with _unchanged_in_place(fields):
+            try:
+                twin = self.cls.model_validate(given, by_alias=False, by_name=True)
+            except Exception as error:
+                raise TypeError(
+                    "its __init__ or its wrap validator, which may set its private attributes, "
+                    f"raised {type(error).__name__} when given its fields; {_USE_A_PROPERTY}"
+                ) from error
+        if not is_same(twin.__pydantic_private__, model.__pydantic_private__):
+            twins = self.read_fields(twin) | (twin.__pydantic_extra__ or {})
+            self._refuse_if_changed(fields, twins)
+            # A private attribute may refer to the twin, as a bound method does.
+            _set(twin, "__dict__", model.__dict__)
+            _set(model, "__pydantic_private__", twin.__pydantic_private__)
+
+    def _arguments_for(self, model: Any, fields: dict[str, Any]) -> dict[str, Any]:
+        arguments = {}
+        for name, value in fields.items():
+            default, is_set = self.fields.get(name), name in model.__pydantic_fields_set__
+            if is_set or default is None or not is_same(value, default.value):
+                # An `__init__` takes aliases, whatever `model_validate` is told.
+                alias = getattr(self.cls.model_fields.get(name), "validation_alias", None)
+                is_aliased = self.cls.__pydantic_custom_init__ and type(alias) is str
+                arguments[str(alias) if is_aliased else name] = value
+        return arguments
+
+    def _refuse_if_changed(self, sent: dict[str, Any], now: dict[str, Any]) -> None:
+        for name in [*self.names, *sent]:
+            if not is_same(sent[name], now.get(name)):
+                private = ", ".join(self.cls.__private_attributes__)
+                raise TypeError(
+                    f"the code that sets its private attributes ({private}) would change the "
+                    f"field {step(name)[1:-1]} a second time; {_USE_A_PROPERTY}"
+                )
+
+
+class _NotingWrites(dict[str, Any]):
+    was_written = False
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.was_written = True
+        super().__setitem__(name, value)
+
+
+@contextmanager
+def _unchanged_in_place(state: Any) -> Iterator[None]:
+    before = _fingerprint(state)
+    yield
+    if _fingerprint(state) != before:
+        raise TypeError(
+            "a hook that it runs for its private attributes has changed a field in place; "
+            "have the hook assign a new value"
+        )
 
 
 def _reset_private(model: Any) -> None:

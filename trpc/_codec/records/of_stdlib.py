@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections import OrderedDict, UserDict, UserList, defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from ..costs import check_hashes
 from . import defaults
 from .defaults import Default, is_same
-from .record import ITEMS, Record, Refused
+from .record import ITEMS, UNSET, Record, Refused
 
 _CONTAINERS: tuple[Any, ...] = (OrderedDict, dict, UserDict, list, UserList, deque, set)
 _FROZEN_CONTAINERS = (tuple, frozenset)
@@ -77,11 +77,22 @@ class ObjectRecord(Record):
             values[ITEMS] = _items_of(instance, self._container, values)
         return values
 
+    def read_fields(self, instance: Any) -> dict[str, Any]:
+        try:
+            return dict(zip(self.names, self._read_all(instance)))  # noqa: B905 (a keyword is slow)
+        except AttributeError:
+            unset = sorted(name for name in self.may_be_unset if not hasattr(instance, name))
+        values = {name: getattr(instance, name) for name in self.names if name not in unset}
+        return values | {UNSET: unset}
+
     def columns(self, instances: list[Any]) -> list[list[Any]] | None:
         if not self.names or self._container is not None:
             return None
         if not self.has_attributes:
-            return [[*map(attrgetter(name), instances)] for name in self.names]
+            try:
+                return [[*map(attrgetter(name), instances)] for name in self.names]
+            except AttributeError:  # a field is unset
+                return None
         if not self._is_plain:
             return None
         dicts = [*map(vars, instances)]
@@ -106,9 +117,11 @@ class ObjectRecord(Record):
 
     def set_fields(self, instance: Any, fields: dict[str, Any]) -> None:
         for name, set_slot in self._slots:
-            set_slot(instance, fields[name])
+            if name in fields:
+                set_slot(instance, fields[name])
         for name in self._in_dict:
-            instance.__dict__[name] = fields[name]
+            if name in fields:
+                instance.__dict__[name] = fields[name]
 
     def finish(self, instance: Any, values: dict[str, Any]) -> None:
         """A descriptor's setter may convert, so it runs only if the attributes were not enough."""
@@ -135,6 +148,12 @@ class DataclassRecord(ObjectRecord):
     def __init__(self, cls: Any) -> None:
         fields = dataclasses.fields(cls)
         super().__init__(cls, {field.name: defaults.of_dataclass_field(field) for field in fields})
+        self.may_be_unset = set_later(self, fields)
+
+
+def set_later(record: Record, fields: Iterable[Any]) -> frozenset[str]:
+    """The fields that the constructor neither takes nor gives a default."""
+    return frozenset(f.name for f in fields if not f.init and record.fields[f.name] is None)
 
 
 def _holds(instance: Any, name: str, value: Any) -> bool:

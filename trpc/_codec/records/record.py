@@ -12,7 +12,7 @@ from operator import attrgetter, is_
 from typing import Any
 
 from ..attributes import attributes_of
-from ..tags import step
+from ..tags import expect, step
 from .checks import Check
 from .defaults import OPAQUE, Default, is_same
 
@@ -36,6 +36,8 @@ class Record:
     needs_finishing = False
     # The keys that this kind reads, beside its fields.
     marks: frozenset[str] = frozenset()
+    # The fields that an instance may lack.
+    may_be_unset: frozenset[str] = frozenset()
 
     def __init__(self, cls: Any, fields: Mapping[str, Default | None]) -> None:
         self.cls = cls
@@ -171,7 +173,10 @@ class Record:
     def _build_with_others(self, values: dict[Any, Any], at_default: str | None) -> Any:
         fields: dict[str, Any] = {}
         for name, default in self.fields.items():
-            fields[name] = values[name] if name in values else self.fill(name, default, fields)
+            if name in values:
+                fields[name] = values[name]
+            elif name not in self.may_be_unset or name not in expect(list, values.get(UNSET, [])):
+                fields[name] = self.fill(name, default, fields)
         instance = self.build(fields, values)
         unknown, lost = {}, []
         for key, value in values.items():
