@@ -5,7 +5,8 @@ import signal
 import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
+from functools import partial
 from inspect import isawaitable
 from typing import Any
 
@@ -94,9 +95,17 @@ async def _open_service(
     make_service: Callable[[], Any], thread: OneThread | None, stack: AsyncExitStack
 ) -> Any:
     if thread is None:
-        service = make_service()
+        if _is_plain_manager(service := make_service()):
+            service = stack.enter_context(service)
     else:
-        job = ThreadJob(lambda: (make_service(), _current_gpu()))
+
+        def make() -> tuple[Any, int]:
+            if _is_plain_manager(made := make_service()):
+                manager, made = made, made.__enter__()
+                stack.push_async_exit(partial(_exit_on, thread, manager))
+            return made, _current_gpu()
+
+        job = ThreadJob(make)
         thread.submit(job.run_and_finish)
         await job.wait(current_runtime())
         service, gpu = job.result()
@@ -107,6 +116,19 @@ async def _open_service(
     if isinstance(service, AbstractAsyncContextManager):
         return await stack.enter_async_context(service)
     return await service if isawaitable(service) else service
+
+
+def _is_plain_manager(made: Any) -> bool:
+    """Only contextlib's own: any other object with `__enter__` may itself be the service."""
+    return isinstance(made, AbstractContextManager) and type(made).__module__ == "contextlib"
+
+
+async def _exit_on(thread: OneThread, manager: Any, *exc_info: Any) -> bool | None:
+    job = ThreadJob(partial(manager.__exit__, *exc_info))
+    thread.submit(job.run_and_finish)
+    # A handler that was left behind may never free the thread, so that wait can be cancelled.
+    await (job.wait if thread.is_left_busy else job.see_through)(current_runtime())
+    return job.result()
 
 
 def _current_gpu() -> int:

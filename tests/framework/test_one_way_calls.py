@@ -1,6 +1,8 @@
 """One-way calls are children of their block: none is dropped without a word."""
 
 import os
+import subprocess
+import sys
 import time
 
 import anyio
@@ -102,6 +104,7 @@ async def test_with_no_grace_or_after_an_error_nothing_is_awaited_or_raised(kind
             await diary.wait_for_ever().remote_async(**ONE_WAY)
             raise ZeroDivisionError
     assert caplog.text.count("1 one-way call was dropped") == 2
+    assert caplog.text.count("grace=") == caplog.text.count("closed, because an exception") == 1
 
 
 @pytest.mark.parametrize("limit", ["max_in_flight", "max_calls"])
@@ -229,3 +232,40 @@ def test_a_program_that_never_closes_its_client_delivers_them(how, remote_addres
         assert processes.script(_NEVER_CLOSES, server.address, how).wait() == 0
         journal.block(99)
     assert journal.entries == list(range(100))
+
+
+@each_kind
+async def test_an_exit_with_code_0_waits_for_them(kind, tmp_path):
+    with pytest.raises(SystemExit):
+        async with children(kind, path := tmp_path / "diary") as diary:
+            for number in range(50):
+                await diary.write(number).remote_async(**ONE_WAY)
+            sys.exit(0)
+    assert set(written(path)) == set(range(50))
+
+
+@pytest.mark.parametrize(
+    "opening", ["with trpc.RPCClient(address) as c:", "if c := trpc.RPCClient(address):"]
+)
+def test_a_script_that_calls_exit_delivers_them(opening, tmp_path):
+    address = f"ipc://{tmp_path}/s"
+    script = (
+        f"import sys, trpc; address = {address!r}\n{opening}\n"
+        "    for n in range(200): c.write(n).remote_future(need_response=False)\n"
+        "    sys.exit()"
+    )
+    path = tmp_path / "diary"
+    with trpc.spawn(Diary, args=[str(path)], address=address, num_workers=1) as diary:
+        subprocess.run([sys.executable, "-c", script], check=True)
+        assert len(diary.read(str(path)).remote().split()) == 200
+
+
+async def test_a_shutdown_logs_one_line_for_all_that_it_ends(caplog):
+    async with joined(
+        {"wait": anyio.sleep_forever, "ping": anyio.lowlevel.checkpoint}, grace=0
+    ) as client:
+        for _ in range(20):
+            await client.wait().remote_async(**ONE_WAY)
+        await client.ping()
+    assert caplog.text.count("the one-way call of") == 1
+    assert "'wait' and 19 more failed" in caplog.text

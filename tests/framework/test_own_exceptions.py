@@ -14,9 +14,11 @@ import traceback
 import weakref
 from contextlib import asynccontextmanager
 
+import pydantic
 import pytest
 
 import trpc
+import trpc.testing
 from trpc._batching.errors import only_the_type
 from trpc._codec.mixed_errors import remote_error
 
@@ -296,3 +298,9 @@ def test_a_blocking_streams_traceback_has_none_of_our_frames():
         with pytest.raises(ValueError) as caught:
             list(client.breaks_off())
     assert our_frames(caught.value) == []
+
+
+def test_an_error_whose_class_is_not_admitted_is_caught_by_its_built_in_base():
+    service = {"parse": lambda text: pydantic.TypeAdapter(int).validate_python(text)}
+    with trpc.testing.joined(service) as client, pytest.raises(ValueError, match="valid integer"):
+        client.parse("x").remote()

@@ -24,7 +24,7 @@ def report(**fields):
 
 class _LogReporter(logging.Handler):
     def emit(self, record):
-        # A shutdown logs each one-way call that it refuses or cancels, since nobody else will hear.
+        # A shutdown logs the one-way calls that it refuses or cancels.
         text = self.format(record)
         if record.msg.startswith("the one-way call") and text.endswith("shut down"):
             report(warning="a shutdown ended a one-way call")

@@ -25,7 +25,7 @@ from .._errors import RPCCancelled, RPCEncodeError, RPCRemoteError
 from .._limits import check_count
 from .._options import ClientOptions, ClientSettings
 from .._protocol import Mode
-from .._runtime import Block, Condition, Runtime, ThreadPool
+from .._runtime import Block, Condition, Runtime, ThreadPool, is_clean_exit
 from .._transport import Address
 from .portal import Portal
 
@@ -309,5 +309,5 @@ class RPCClient(Proxy, Generic[Class_co]):
     def __enter__(self) -> Any:
         return self
 
-    def __exit__(self, exc_type: type[BaseException] | None, *exc_info: object) -> None:
-        self._close(hurry=exc_type is not None)
+    def __exit__(self, _type: object, error: BaseException | None, _trace: object) -> None:
+        self._close(hurry=not is_clean_exit(error))

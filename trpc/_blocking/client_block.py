@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any, Generic, TypeVar, cast, overload
 
 from .._client import Client, Destination
-from .._runtime import Block, Nursery, ThreadPool, protected
+from .._runtime import Block, Nursery, ThreadPool, is_clean_exit, protected
 from .client import BlockingCaller, RPCClient
 
 AsyncClient = TypeVar("AsyncClient")
@@ -38,8 +38,8 @@ class ClientBlock(ABC, Generic[AsyncClient]):
         self._client = RPCClient.__new__(RPCClient)._open(self._block, self._finishers)
         return self._client
 
-    def __exit__(self, exc_type: type[BaseException] | None, *exc_info: object) -> None:
-        self._client._close(hurry=exc_type is not None)
+    def __exit__(self, _type: object, error: BaseException | None, _trace: object) -> None:
+        self._client._close(hurry=not is_clean_exit(error))
 
     @abstractmethod
     async def _run(self, nursery: Nursery, block: Block[Client]) -> None: ...

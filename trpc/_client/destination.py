@@ -146,11 +146,16 @@ class Destination(ABC):
         if not count:
             return None
         calls = "1 one-way call was" if count == 1 else f"{count} one-way calls were"
+        is_hurried = block is not None and block.is_hurried
         if grace is None:
             problem = f"{calls} not taken up by {self.address} before the client closed"
         else:
-            problem = f"{calls} dropped or cancelled as {self._name} closed, with grace={grace:g} s"
-        if grace == 0 or (block is not None and block.is_hurried):
+            problem = f"{calls} dropped or cancelled as {self._name} closed"
+        if is_hurried:
+            problem += ", because an exception or a cancellation left its block"
+        elif grace is not None:
+            problem += f", with grace={grace:g} s"
+        if grace == 0 or is_hurried:
             logger.warning("%s", problem)
             return None
         return RPCCancelled(problem)

@@ -13,7 +13,7 @@ from .backends import (
     runtime_for_task,
 )
 from .base import Nursery, Runtime, Task, TaskBody, Waiter, Watch
-from .block import Block
+from .block import Block, is_clean_exit
 from .condition import Condition, Job
 from .interrupts import interruptible, protected
 from .line import Line
@@ -44,6 +44,7 @@ __all__ = [
     "current_runtime",
     "interruptible",
     "is_cancellation",
+    "is_clean_exit",
     "portable_context",
     "protected",
     "run_in_thread",

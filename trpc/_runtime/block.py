@@ -27,6 +27,13 @@ logger = logging.getLogger("trpc")
 T = TypeVar("T")
 
 
+def is_clean_exit(error: BaseException | None) -> bool:
+    """Whether a block that `error` leaves has ended well, as it has with `sys.exit(0)`."""
+    if isinstance(error, BaseExceptionGroup):  # a nursery in the body wraps it
+        return all(map(is_clean_exit, error.exceptions))
+    return error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
+
+
 # No generator: if a notebook never leaves its block, asyncio closes nested ones side by side.
 class Block(Job[T]):
     """As a job, it is done when its owner has ended, and its error is the crash."""
@@ -84,6 +91,8 @@ class Block(Job[T]):
     async def __aexit__(self, exc_type: object, error: BaseException | None, _: object) -> None:
         if exc_type is GeneratorExit and self._runtime.current_task() is None:
             return  # the block was abandoned with its loop, so nothing can be awaited
+        if self._is_in_body and is_clean_exit(error):
+            error = None
         self._is_in_body = False
         if self._is_started:
             self._stop()

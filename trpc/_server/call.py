@@ -105,13 +105,17 @@ def _call_with(lock: AbstractContextManager[object], function: Callable[[], Any]
 
 
 def send_answer(
-    connection: Connection[ServerSession], id: int, method: str, mode: int, outcome: Outcome
+    dispatcher: Dispatcher,
+    connection: Connection[ServerSession],
+    id: int,
+    method: str,
+    mode: int,
+    outcome: Outcome,
 ) -> None:
     session = connection.session
     if isinstance(outcome, Failure):
         if mode == Mode.ONE_WAY:
-            text = outcome.traceback or outcome.message
-            logger.error("the one-way call of %r failed: %s", method, text.rstrip())
+            dispatcher.log_failed_one_way_call(method, outcome)
         if outcome is CALLER_LEFT:
             session.send_end(id)
         else:
@@ -533,7 +537,9 @@ class ServerCall:
             if (goodbye := self.dispatcher.goodbye).code == Code.FAILED:
                 self._connection.session.say_goodbye(goodbye)  # it answers every call
             outcome = self.reason or outcome
-            send_answer(self._connection, self.id, self.handler.name, self.mode, outcome)
+            send_answer(
+                self.dispatcher, self._connection, self.id, self.handler.name, self.mode, outcome
+            )
 
     def _failure(self, error: BaseException) -> Failure:
         if self.time_left() <= 0:

@@ -1,5 +1,6 @@
 """What all of a server's connections and calls share: its handlers, its threads and its phase."""
 
+import logging
 import math
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -13,6 +14,8 @@ from .workers import Workers
 
 # Of the servers that run in this process, so that a background task's batch can find its own.
 open_dispatchers: "dict[Dispatcher, None]" = {}
+
+logger = logging.getLogger("trpc")
 
 
 class Dispatcher:
@@ -38,6 +41,22 @@ class Dispatcher:
         # Notified when those change and, once there is a refusal, as calls, connections and
         # the server itself end.
         self.changed = Condition()
+        # The one-way calls that the shutdown has refused or cancelled.
+        self._first_stopped, self._stopped_count = "", 0
+
+    def log_failed_one_way_call(self, method: str, failure: Failure) -> None:
+        if failure is self.refusal or failure is self.goodbye:  # there may be thousands
+            self._first_stopped = self._first_stopped or method
+            self._stopped_count += 1
+        else:
+            text = failure.traceback or failure.message
+            logger.error("the one-way call of %r failed: %s", method, text.rstrip())
+
+    def log_stopped_one_way_calls(self) -> None:
+        if count := self._stopped_count:
+            more = f" and {count - 1} more" if count > 1 else ""
+            method, reason = self._first_stopped, self.goodbye.message
+            logger.error("the one-way call of %r%s failed: %s", method, more, reason)
 
     def is_past_grace(self) -> bool:
         return self.refusal is not None and self.runtime.now() >= self.end_of_grace

@@ -94,7 +94,7 @@ class ServerEnd(Connection[ServerSession]):
             if arrival.turn:
                 self._join_turn(arrival.turn).note_answer(arrival.id)
             self.session.release_call(len(arrival.payload))
-            send_answer(self, arrival.id, arrival.method, arrival.mode, handler)
+            send_answer(dispatcher, self, arrival.id, arrival.method, arrival.mode, handler)
             return None
         if self._starting and self.runtime.shuffles_tasks:
             last = self._starting[-1]

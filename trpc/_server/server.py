@@ -195,6 +195,7 @@ class Server:
         for connection in self._connections():
             connection.say_goodbye(dispatcher.goodbye)
         await wait_until(lambda: not self._connections(), timeout=settings.close_timeout)
+        dispatcher.log_stopped_one_way_calls()
         for connection in self._connections():
             logger.warning(
                 "%r did not answer the goodbye of %s in time; what it has not received is dropped",

@@ -166,6 +166,8 @@ class Spawned(ClientBlock[AsyncClient]):
         await block.wait_unless_hurried(self._channel.wait_closed, None, HURRIED_GOODBYE)
         process.ask_to_stop()
         await block.wait_unless_hurried(self._reports.wait_stop, None, SHORTEST_GRACE)
+        if block.is_hurried:
+            self._reports.note_hurry()
 
 
 class SpawnOptions(ChildOptions, total=False):
@@ -189,9 +191,9 @@ def spawn(
 ) -> Spawned[Any]:
     """Serve what `factory(*args, **kwargs)` returns, in a child process that the block owns.
 
-    If that is an async context manager, the child enters it and serves what it gives. `env` adds
-    to the environment, and `name` is what errors call the child. `service` is as in `connect`, and
-    by default the factory's class.
+    If that is an async context manager, or a plain one of `contextlib`'s, the child enters it and
+    serves what it gives. `env` adds to the environment, and `name` is what errors call the child.
+    `service` is as in `connect`, and by default the factory's class.
 
     `grace` is how long running calls have after a SIGTERM. At the block's end, the one-way calls
     get as long, and then so does the child's teardown. If either fails, a clean exit raises that.

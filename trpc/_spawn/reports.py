@@ -139,6 +139,16 @@ class Reports:
         if not await wait_for(lambda: self.end, runtime, seconds):
             self._note_kill(f"a thread or an exit handler outlasted grace={self._grace:g} s")
 
+    def note_hurry(self) -> None:
+        """The child of a hurried block has had its time, and is about to be killed."""
+        if self.end is None and not isinstance(self._stop_error, RPCTimeout):
+            logger.warning(
+                "%s was killed before its teardown had ended, because an exception or a "
+                "cancellation left its block, which leaves it %g s",
+                self._name,
+                SHORTEST_GRACE,
+            )
+
     def _note_kill(self, reason: str) -> None:
         message = f"{self._name} was killed: {reason}. If it needs longer, give a larger grace"
         logger.warning("%s", message)

@@ -3,8 +3,9 @@
 import atexit
 import os
 import signal
+import sys
 import threading
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 import anyio
@@ -122,3 +123,55 @@ async def test_a_launcher_hands_over_the_outcome_of_a_stop(how, kind):
     async with launcher.start("member 0", 0, 1) as child:
         pass
     assert isinstance(child.stop_error, kind)
+
+
+def test_an_exit_with_code_0_leaves_the_teardown_its_grace(tmp_path):
+    with pytest.raises(SystemExit), trpc.spawn(saving_slowly, args=[str(tmp_path / "checkpoint")]):
+        sys.exit(0)
+    assert (tmp_path / "checkpoint").read_text() == "saved"
+
+
+def test_a_teardown_that_an_error_cuts_short_is_logged(caplog):
+    with pytest.raises(SystemExit), trpc.spawn(ending, args=["hangs"]):
+        sys.exit(1)
+    assert "killed before its teardown had ended, because an exception" in caplog.text
+
+
+def test_stopping_the_child_saves_even_after_an_error(tmp_path):
+    spawned = trpc.spawn(saving_slowly, args=[str(tmp_path / "checkpoint")])
+    with pytest.raises(ZeroDivisionError), spawned:
+        try:
+            raise ZeroDivisionError
+        finally:
+            spawned.stop().remote()
+    assert (tmp_path / "checkpoint").read_text() == "saved"
+
+
+@contextmanager
+def noting_threads(path):
+    entered_on = threading.get_ident()
+    yield {"is_on_that_thread": lambda: threading.get_ident() == entered_on}
+    Path(path).write_text(str(threading.get_ident() == entered_on))
+
+
+@pytest.mark.parametrize("one_thread", [False, True])
+def test_a_plain_context_manager_is_entered_and_left_on_the_factorys_thread(one_thread, tmp_path):
+    with trpc.spawn(noting_threads, args=[str(tmp_path / "left")], one_thread=one_thread) as child:
+        assert child.is_on_that_thread().remote() == one_thread
+    assert (tmp_path / "left").read_text() == "True"
+
+
+class Enterable:
+    def __enter__(self):
+        raise AssertionError
+
+    def __exit__(self, *exc_info):
+        raise AssertionError
+
+    def ping(self):
+        return "pong"
+
+
+def test_a_service_that_has_enter_and_exit_is_not_entered():
+    with trpc.spawn(Enterable) as child:
+        assert child.ping().remote() == "pong"
