@@ -123,7 +123,7 @@ def _is_plain_manager(made: Any) -> bool:
     return isinstance(made, AbstractContextManager) and type(made).__module__ == "contextlib"
 
 
-async def _exit_on(thread: OneThread, manager: Any, *exc_info: Any) -> bool | None:
+async def _exit_on(thread: OneThread, manager: Any, *exc_info: Any) -> Any:
     job = ThreadJob(partial(manager.__exit__, *exc_info))
     thread.submit(job.run_and_finish)
     # A handler that was left behind may never free the thread, so that wait can be cancelled.

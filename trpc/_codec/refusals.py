@@ -56,7 +56,6 @@ def blame_attribute(error: Unsendable, owner: Any) -> None:
     is_first = _LEAVE_OUT not in error.cure
     if is_first and error.path and error.path[-1].startswith(start) and has_fields(type(owner)):
         name = error.path[-1].removeprefix(start).removesuffix("']")
-        error.path[-1] = f".{name}"
         error.cure = (
             f"the attribute {name!r} of {type_name(type(owner))} travels with its fields: "
             f"{_LEAVE_OUT}. To send it, {error.cure}"

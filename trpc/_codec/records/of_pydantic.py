@@ -247,7 +247,7 @@ class ModelRecord(Record):
         given = fields["root"] if self._is_root else self._arguments_for(model, fields)
         with _unchanged_in_place(fields):
             try:
-                twin = self.cls.model_validate(given, by_alias=False, by_name=True)
+                twin = self.cls.model_validate(given, by_name=True)
             except Exception as error:
                 raise TypeError(
                     "its __init__ or its wrap validator, which may set its private attributes, "
@@ -265,9 +265,11 @@ class ModelRecord(Record):
         for name, value in fields.items():
             default, is_set = self.fields.get(name), name in model.__pydantic_fields_set__
             if is_set or default is None or not is_same(value, default.value):
-                # An `__init__` takes aliases, whatever `model_validate` is told.
+                # pydantic forgets `by_name` inside an `__init__` or a wrap validator.
                 alias = getattr(self.cls.model_fields.get(name), "validation_alias", None)
-                is_aliased = self.cls.__pydantic_custom_init__ and type(alias) is str
+                is_aliased = type(alias) is str and self.cls.model_config.get(
+                    "validate_by_alias", True
+                )
                 arguments[str(alias) if is_aliased else name] = value
         return arguments
 
