@@ -10,7 +10,7 @@ from .._options import ClientSettings
 from .._runtime import run_loop
 from .._transport import Address, read_key
 from . import terminal
-from .options import seconds
+from .options import add_tls_arguments, seconds, tls_context
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,11 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="the longest wait for a server that listens and is silent (default: %(default)g)",
     )
+    add_tls_arguments(parser, server=False)
 
 
 def run(args: argparse.Namespace) -> None:
     address = Address.parse(args.address)
-    settings = ClientSettings.parse({"key": read_key(args.key_file)})
+    key, tls = read_key(args.key_file), tls_context(args, server=False)
+    settings = ClientSettings.parse({"key": key, "tls": tls})
     if problem := run_loop("asyncio", partial(_check, address, settings, args.timeout)):
         raise ValueError(problem)
     terminal.write_text("healthy")
