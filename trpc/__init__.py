@@ -20,7 +20,8 @@ from ._errors import (
     RPCTimeout,
 )
 from ._map import MapResults, map
-from ._members import Member, Members, each, group, members, pool
+from ._members import Member, Members, each
+from ._members.blocks import group, members, pool
 from ._middleware import Middleware, Request
 from ._server import (
     CallContext,

@@ -205,6 +205,7 @@ def _conversations():
         [call(0, 0), ["result", 0, True], ack, says(kinds.CANCEL, 0), ["goodbye", 0, None]],
         [call(0, 1, 0, 1), ["grant", 1, None], items(1), says(kinds.END, 1), ["close", 2, None]],
         [says(kinds.PING), call(0, 0), ["error", 0, None], says(kinds.GOODBYE, *failure)],
+        [says(kinds.JOIN, "group"), says(kinds.WATCH), call(0, 0), ["result", 0, False]],
         _large([kinds.ITEM, 9, None, 0]),
         [_frame([kinds.ITEM, 9, array, -len(data)], attached=data)],
     ):
@@ -221,6 +222,7 @@ def _conversations():
             says(kinds.END, 0),
             says(kinds.GOODBYE, *failure),
         ],
+        [says(kinds.JOINED, "yes"), says(kinds.HELD, 1)],
         _large([kinds.RESULT, 9, None, 0]),
     ):
         yield "client", [welcome, *steps]

@@ -116,6 +116,9 @@ class ServerEnd(_End):
         self.session.release_call(len(payload))
         self._decode(_DECODER.decode_arguments, payload, inputs)
 
+    def on_join(self, group):
+        self.session.answer_join("yes")
+
     def on_end(self, id):
         self.reading.remove(id)
 

@@ -86,6 +86,8 @@ class Channel(Destination):
         self.end: ClientEnd | None = None
         #: Whether the server's process has ended, so that it will never be back.
         self.is_gone = False
+        #: Whether it dials again after it has lost a connection.
+        self.reconnects = True
         #: Called when a call that had no room on the connection may have some now.
         self.on_room: Callable[[], None] = lambda: None
         self._has_tensor_device = settings.tensor_device is not None
@@ -367,6 +369,8 @@ class Channel(Destination):
                     if await self._serve_until_lost(end):
                         break
                     if end.session.is_ready:
+                        if not self.reconnects:
+                            break
                         pause = _FIRST_REDIAL
                 self._should_dial_now = False
                 await self.changed.wait_for(

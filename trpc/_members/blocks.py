@@ -14,10 +14,11 @@ from .._runtime import Block, Nursery, interruptible, portable_context, run_in_t
 from .._spawn import ChildOptions, make_plan
 from .._spawn.reports import first_of
 from .._transport import Address
-from .group import Group
+from .group import Group, GroupByAddress, RankConnector
 from .keeper import Policy
 from .launcher import Connector, Env, Launcher, LocalLauncher, Place, Recipe
 from .pool import Pool
+from .resolving import ResolvingPool
 from .supervisor import Supervisor, async_client
 from .view import Members
 
@@ -42,6 +43,7 @@ class PoolOptions(_MembersOptions, total=False):
     max_per_member: int | None
     stuck_timeout: float
     on_start: Callable[[Any], object] | None
+    resolve_every: float | None
 
 
 class GroupOptions(_MembersOptions, total=False):
@@ -109,7 +111,8 @@ def pool(
     the members on a cluster. The other arguments are `spawn`'s.
 
     Given a list of addresses, it balances over those servers, owns none of them, and takes the
-    options of `connect`.
+    options of `connect`. With `resolve_every`, a host's name stands for all of its addresses, and
+    is looked up again after that many seconds.
     """
     name, restart = options.pop("name", None), options.pop("restart", True)
     idempotent, on_start = options.pop("idempotent", ()), options.pop("on_start", None)
@@ -120,12 +123,18 @@ def pool(
         raise TypeError(f"on_start takes a function of a member's client, not {on_start!r}")
     if isinstance(idempotent, str) or not all(isinstance(method, str) for method in idempotent):
         raise TypeError(f"idempotent takes a list of names of methods, not {idempotent!r}")
+    if (resolve_every := options.pop("resolve_every", None)) is not None:
+        check_seconds("resolve_every", resolve_every)
+        if not resolve_every:
+            raise ValueError("resolve_every must be above 0")
     addresses: list[str] = []
     if callable(factory) or isinstance(factory, str):
         if isinstance(factory, str) and "://" in factory:
             raise TypeError(f"give a pool its addresses as a list, as in [{factory!r}]")
         if size is None:
             raise TypeError("a pool needs a size: how many members to start")
+        if resolve_every is not None:
+            raise TypeError("resolve_every is for a pool of addresses")
         name = name or _short_name(factory)
         launcher, settings = _prepare(factory, size, are_ranks=False, service=service, **options)
     else:
@@ -138,7 +147,10 @@ def pool(
 
     def make_pool(nursery: Nursery, make_client: MakeClient) -> Pool:
         prepare = None if on_start is None else partial(_run_on_start, on_start, make_client)
-        return Pool(
+        make: Callable[..., Pool] = Pool
+        if resolve_every is not None:
+            make = partial(ResolvingPool, resolve_every=resolve_every)
+        return make(
             nursery,
             make_client,
             settings=settings,
@@ -177,8 +189,20 @@ def group(
 def group(
     factory: Factory, size: int, *, service: type[Service], **options: Unpack[GroupOptions]
 ) -> MembersBlock[type[Service]]: ...
+@overload
 def group(
-    factory: Factory, size: int, *, service: type | None = None, **options: Unpack[GroupOptions]
+    factory: Sequence[str], *, service: None = None, **options: Unpack[GroupOptions]
+) -> MembersBlock[Client]: ...
+@overload
+def group(
+    factory: Sequence[str], *, service: type[Service], **options: Unpack[GroupOptions]
+) -> MembersBlock[type[Service]]: ...
+def group(
+    factory: Factory | Sequence[str],
+    size: int | None = None,
+    *,
+    service: type | None = None,
+    **options: Unpack[GroupOptions],
 ) -> MembersBlock[Any]:
     """`size` ranks of a service, in processes that the block owns. A call runs on all of them.
 
@@ -188,8 +212,19 @@ def group(
 
     Each rank's environment has what `torch.distributed` needs, and `one_thread` is on. The other
     arguments are `pool`'s and `spawn`'s.
+
+    Given a list of addresses, those servers are the ranks, and it only ever hangs up on them.
+    Entering waits for each for `connect_timeout`. It takes `grace`, and the options of `connect`.
     """
     check_seconds("straggler_timeout", straggler_timeout := options.pop("straggler_timeout", 5.0))
+    if not (callable(factory) or isinstance(factory, str)):
+        if size is not None:
+            raise TypeError("a group of addresses takes no size")
+        return _group_by_address(factory, service, straggler_timeout, **options)
+    if isinstance(factory, str) and "://" in factory:
+        raise TypeError(f"give a group its addresses as a list, as in [{factory!r}]")
+    if size is None:
+        raise TypeError("a group needs a size: how many ranks to start")
     name = options.pop("name", None) or _short_name(factory)
     options.setdefault("one_thread", True)
     launcher, settings = _prepare(factory, size, are_ranks=True, service=service, **options)
@@ -199,6 +234,27 @@ def group(
         launcher=launcher,
         service=name,
         size=size,
+        straggler_timeout=straggler_timeout,
+    )
+    return MembersBlock(f"group of {name}", make_group)
+
+
+def _group_by_address(
+    texts: Sequence[str], service: type | None, straggler_timeout: float, /, **options: Any
+) -> MembersBlock[Any]:
+    if not isinstance(texts, Sequence):
+        raise TypeError(f"a group takes a factory, or a list of addresses in rank order: {texts!r}")
+    addresses = [Address.parse(text) for text in texts]
+    if not addresses:
+        raise ValueError("a group needs at least one address")
+    check_seconds("grace", grace := options.pop("grace", 30.0))
+    name = options.pop("name", None) or "servers"
+    settings = ClientSettings.for_service(service, options)
+    make_group = partial(
+        GroupByAddress,
+        settings=settings,
+        launcher=RankConnector(settings, addresses, grace),
+        service=name,
         straggler_timeout=straggler_timeout,
     )
     return MembersBlock(f"group of {name}", make_group)

@@ -52,7 +52,9 @@ class Recipe:
 class Launcher(ABC):
     #: Whether a member's replacement may start while that member still runs.
     can_overlap = True
-    #: How long the members' one-way calls may take at the end. None if they are not ours to stop.
+    #: Whether the members' processes start and stop with the block.
+    owns_members = True
+    #: How long the members' one-way calls may take at the end. With None they only have to arrive.
     grace: float | None = None
 
     @abstractmethod
@@ -142,20 +144,28 @@ class LocalLauncher(Launcher):
 
 
 class Connector(Launcher):
-    """For servers that are already running. A member's name is its address."""
+    """For servers that are already running."""
+
+    owns_members = False
 
     def __init__(self, settings: ClientSettings) -> None:
         self._settings = settings
+        #: By the members' names. The name of any other member is its address.
+        self.addresses: dict[str, Address] = {}
 
     @asynccontextmanager
     async def start(self, name: str, index: int, size: int) -> AsyncIterator[Child]:
-        child = None
+        address, child = self.addresses.get(name) or Address.parse(name), None
         try:
-            async with client_block(Address.parse(name), self._settings) as client:
+            async with client_block(address, self._settings) as client:
                 assert isinstance(client._caller.destination, Channel)
-                child = Child(client._caller.destination)
+                child = await self._take_over(name, index, client._caller.destination)
                 yield child
         except RPCError as error:
             if child is None:
                 raise
             child.stop_error = error
+
+    async def _take_over(self, name: str, index: int, channel: Channel) -> Child:
+        """The member has started once this returns."""
+        return Child(channel)

@@ -45,7 +45,7 @@ class Supervisor(Destination):
         super().__init__(nursery, name, settings, name)
         self.has_dialled = True
         self.launcher = launcher
-        self.owns_members = launcher.grace is not None
+        self.owns_members = launcher.owns_members
         self.make_client = make_client
         #: Replaced and never changed, since any thread may read it.
         self.members: tuple[Member, ...] = ()

@@ -2,7 +2,7 @@
 
 from . import events
 from .client import ClientSession
-from .messages import Code, Failure, Mode
+from .messages import Code, Failure, Joined, Mode
 from .offer import Kind, Method, Offer
 from .outbox import Carrier
 from .server import ServerSession
@@ -13,6 +13,7 @@ __all__ = [
     "ClientSession",
     "Code",
     "Failure",
+    "Joined",
     "Kind",
     "Method",
     "Mode",

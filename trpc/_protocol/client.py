@@ -15,6 +15,8 @@ from .messages import (
     ERROR,
     HELD,
     HELLO,
+    JOIN,
+    JOINED,
     LEAVE,
     OPENED,
     PING,
@@ -24,6 +26,7 @@ from .messages import (
     WATCH,
     WELCOME,
     Failure,
+    Joined,
     Mode,
 )
 from .offer import Offer
@@ -42,6 +45,8 @@ class ClientSession(Session):
         self.pings = self.pongs = 0
         #: The server's threads that run work for callers who have left. See `watch_threads`.
         self.held_threads = 0
+        #: The server's answer to `join_group`, once that has come.
+        self.joined: str | None = None
         # Open sessions take no slot, or they could leave none for their own calls. With each, the
         # ids of its calls that may still be in the outbox, which its later calls must not overtake.
         self._open_sessions: dict[int, list[int]] = {}
@@ -121,6 +126,9 @@ class ClientSession(Session):
         """Whether every thread of the server is held by a call that was cancelled."""
         return self.held_threads >= self.offer.threads
 
+    def join_group(self, group: str) -> None:
+        self.outbox.put([JOIN, group])
+
     def end_stream(self, id: int) -> None:
         if self.outgoing.pop(id, None) is not None:
             self.outbox.put_in_turn(id, [END, id])
@@ -169,6 +177,12 @@ class ClientSession(Session):
         self.held_threads = count
         return events.Status()
 
+    def _on_joined(self, answer: str) -> Event:
+        if self.joined or answer not in (Joined.YES, Joined.TWICE, Joined.TAKEN, Joined.FINISHING):
+            raise ProtocolError("the answer to a group is unknown, or is the second")
+        self.joined = answer
+        return events.Status()
+
     def _on_result(self, id: int, body: bytes | None, data_size: int) -> Event | None:
         payload = self._inbox.take_payload(body, data_size, self.limits.max_message_size)
         self.release(len(payload))
@@ -197,6 +211,7 @@ class ClientSession(Session):
         PONG: _on_pong,
         OPENED: _on_opened,
         HELD: _on_held,
+        JOINED: _on_joined,
         RESULT: _on_result,
         END: _on_end,
         ERROR: _on_error,

@@ -106,7 +106,14 @@ class Queued:
 
 @dataclass(slots=True)
 class Status:
-    """The server has answered a ping, or has said how many of its threads are held."""
+    """The server has answered a ping or a group, or has said how many of its threads are held."""
+
+
+@dataclass(slots=True)
+class Join:
+    """The client wants the server as a rank of its group."""
+
+    group: str
 
 
 @dataclass(slots=True)
@@ -136,6 +143,7 @@ Event = (
     | Room
     | Queued
     | Status
+    | Join
     | Drain
     | Goodbye
 )

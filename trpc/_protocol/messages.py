@@ -36,6 +36,8 @@ WATCH = 19
 HELD = 20
 OPENED = 21
 LEAVE = 22
+JOIN = 23
+JOINED = 24
 
 _PAYLOAD = (bytes | None, int)  # the body, or None after a BULK; the size of the data
 _FAILURE = (str, str, str | None, bytes | None)
@@ -65,6 +67,8 @@ FIELDS: dict[int, tuple[Any, ...]] = {
     LEAVE: (int, bool),  # a session's id, whether its block was left cleanly
     WATCH: (),
     HELD: (int,),  # how many threads run work that nobody waits for
+    JOIN: (str,),  # a name that only this group has
+    JOINED: (str,),  # one of `Joined`
 }
 _SHAPES = {
     kind: set(product([int], *[get_args(field) or [field] for field in fields]))
@@ -93,6 +97,15 @@ class Code:
     ENCODE: Final = "encode"
     FAILED: Final = "failed"
     PROTOCOL: Final = "protocol"
+
+
+class Joined:
+    """A server's answer to a group that wants it as a rank."""
+
+    YES: Final = "yes"
+    TWICE: Final = "twice"  # another connection of the same group has it
+    TAKEN: Final = "taken"  # another group has it
+    FINISHING: Final = "finishing"  # it still runs something for a group that has hung up
 
 
 class Failure(NamedTuple):

@@ -15,6 +15,8 @@ from .messages import (
     END,
     ERROR,
     HELD,
+    JOIN,
+    JOINED,
     LEAVE,
     OPENED,
     PING,
@@ -30,6 +32,8 @@ from .offer import Method, Offer
 from .outbox import Carrier
 from .session import Readers, Session, Window
 
+_LONGEST_GROUP_NAME = 64
+
 
 class ServerSession(Session):
     def __init__(self, limits: Limits, carrier: Carrier) -> None:
@@ -41,7 +45,7 @@ class ServerSession(Session):
         self._highest_id = -1  # a call with a higher id reuses none
         self._held_bytes = [0, 0]  # small, large
         self._has_announced_drain = False
-        self._is_watched = False
+        self._is_watched = self._has_asked_to_join = False
         self._held_threads = 0
 
     def welcome(self, offer: Offer) -> None:
@@ -62,6 +66,10 @@ class ServerSession(Session):
         if self._is_watched:
             self.outbox.put([HELD, count])
         return self._is_watched
+
+    def answer_join(self, answer: str) -> None:
+        if not self.said_goodbye:
+            self.outbox.put([JOINED, answer])
 
     def release_call(self, size: int) -> bool:
         self._held_bytes[size > LARGE] -= size
@@ -162,6 +170,12 @@ class ServerSession(Session):
     def _on_leave(self, id: int, is_clean: bool) -> Event | None:
         return events.Leave(id, is_clean) if id in self._open_sessions else None
 
+    def _on_join(self, group: str) -> Event:
+        if self._has_asked_to_join or len(group) > _LONGEST_GROUP_NAME:
+            raise ProtocolError("a connection joins one group, whose name is short")
+        self._has_asked_to_join = True
+        return events.Join(group)
+
     def _on_ping(self) -> None:
         self.outbox.put([PONG])
 
@@ -175,4 +189,5 @@ class ServerSession(Session):
         PING: _on_ping,
         LEAVE: _on_leave,
         WATCH: _on_watch,
+        JOIN: _on_join,
     }

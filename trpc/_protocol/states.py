@@ -22,6 +22,8 @@ from .messages import (
     HELLO,
     ITEM,
     ITEMS,
+    JOIN,
+    JOINED,
     LEAVE,
     OPENED,
     PING,
@@ -37,8 +39,8 @@ ConnectionState = Literal[
     "awaiting hello", "serving", "awaiting welcome", "calling", "draining", "closed"
 ]
 _FROM_EITHER = (ITEM, ITEMS, END, CANCEL, CREDIT, ACK, BULK, CHUNK, ABANDON)
-_FROM_CLIENT = (*_FROM_EITHER, CALL, PING, WATCH, LEAVE)
-_FROM_SERVER = (*_FROM_EITHER, RESULT, ERROR, QUEUED, PONG, HELD, OPENED)
+_FROM_CLIENT = (*_FROM_EITHER, CALL, PING, WATCH, LEAVE, JOIN)
+_FROM_SERVER = (*_FROM_EITHER, RESULT, ERROR, QUEUED, PONG, HELD, OPENED, JOINED)
 
 # By the message that arrives.
 CONNECTION: dict[ConnectionState, dict[int, ConnectionState]] = {

@@ -87,8 +87,9 @@ class _ThreadExit(RuntimeError):
     """Carries a thread's SystemExit or the like, which a task would take to be meant for it."""
 
 
-class _OnAThread(Protocol):
+class RunningBatch(Protocol):
     thread: Thread | None
+    task: Task | None  # until it has ended
 
 
 def _streams_in(value: object) -> Iterator[Stream[Any]]:
@@ -146,7 +147,7 @@ class ServerCall:
     task: Task | None = None
     inlets: tuple[Inlet, ...] = ()
     #: The batch that its handler waits for.
-    batch: _OnAThread | None = None
+    batch: RunningBatch | None = None
     within: _Session | None = None
     #: For a one-way call that found the server full, or a session's plain method: its place in a
     #: line, and the wait there.

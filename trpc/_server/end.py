@@ -8,12 +8,13 @@ from functools import partial
 from .._connection.base import Connection
 from .._connection.stream import Inlet
 from .._errors import ProtocolError, RPCCancelled
-from .._protocol import Code, Failure, Mode, ServerSession, events
+from .._protocol import Code, Failure, Joined, Mode, ServerSession, events
 from .._runtime import Condition, Task
 from .._transport import Link
 from .call import CALLER_LEFT, ServerCall, send_answer
 from .dispatcher import Dispatcher
 from .endpoints import Handler
+from .group_claim import GroupClaim
 from .peer import Peer
 from .session import SESSION_HAS_ENDED, ServedSession
 from .turn import Turn
@@ -25,7 +26,12 @@ _LEFT_TOO_SOON = Failure(Code.REFUSED, "its client left while it waited for a pl
 
 class ServerEnd(Connection[ServerSession]):
     def __init__(
-        self, dispatcher: Dispatcher, all_calls: dict[ServerCall, None], link: Link, number: int
+        self,
+        dispatcher: Dispatcher,
+        all_calls: dict[ServerCall, None],
+        group_claim: GroupClaim,
+        link: Link,
+        number: int,
     ) -> None:
         """`all_calls` holds each of the server's calls for as long as its task lives."""
         settings = dispatcher.settings
@@ -38,6 +44,8 @@ class ServerEnd(Connection[ServerSession]):
         # The calls whose tasks have not yet taken their first step.
         self._starting: deque[ServerCall] = deque()
         self._turn: Turn | None = None  # the last one
+        self._group_claim = group_claim
+        self._has_joined = False
 
     def malformed(self, error: ProtocolError) -> Exception:
         return RPCCancelled(f"the client was dropped: {error}")
@@ -59,6 +67,8 @@ class ServerEnd(Connection[ServerSession]):
                     call.on_leave(event.is_clean)
             case events.End():
                 self.inlets.pop(event.id).end()
+            case events.Join():
+                self.nursery.start(partial(self._join_group, event.group), "join of a group")
             case events.Goodbye():
                 self.close()
             case _:
@@ -78,6 +88,8 @@ class ServerEnd(Connection[ServerSession]):
     def on_closed(self) -> None:
         if isinstance(reason := self.close_reason, ProtocolError | MemoryError):
             logger.warning("dropped a client of %s: %s", self._dispatcher.address, reason)
+        if self._has_joined:
+            self._leave_group()
         for call in list(self._calls.values()):
             if call.mode != Mode.ONE_WAY:
                 call.cancel(CALLER_LEFT)
@@ -136,6 +148,23 @@ class ServerEnd(Connection[ServerSession]):
             return dispatcher.not_found(method, within.yielded.methods, place)
         return dispatcher.admit(handler, arrival.mode, len(self._all_calls))
 
+    async def _join_group(self, group: str, task: Task) -> None:
+        answer = await self._group_claim.take(group, self._dispatcher.settings.close_timeout)
+        self._has_joined = answer == Joined.YES
+        if self._has_joined and self.is_closed:
+            self._leave_group()
+        self.session.answer_join(answer)
+        self.flush()
+
+    def _leave_group(self) -> None:
+        self._group_claim.note_hang_up(call.batch for call in self._calls.values() if call.batch)
+        self._release_claim_if_idle()
+
+    def _release_claim_if_idle(self) -> None:
+        if self.is_closed and not self._calls:
+            self._has_joined = False
+            self._group_claim.release()
+
     def _join_turn(self, size: int) -> Turn:
         if self._turn is None or not self._turn.not_arrived:
             self._turn = Turn(size, self.session)
@@ -174,6 +203,8 @@ class ServerEnd(Connection[ServerSession]):
             del self._all_calls[call]
             if self._calls.get(call.id) is call:  # its id is free from its answer on
                 del self._calls[call.id]
+            if self._has_joined:
+                self._release_claim_if_idle()
             if isinstance(call.within, ServedSession):
                 call.within.forget(call)
             if line := self._dispatcher.waiting_for_place:

@@ -25,6 +25,7 @@ from .call import ServerCall
 from .dispatcher import Dispatcher, open_dispatchers
 from .end import ServerEnd
 from .endpoints import Handler, handlers_of, name_function
+from .group_claim import GroupClaim
 from .reflection import reflection_handlers
 from .stacks import waiting_place
 
@@ -52,6 +53,7 @@ class Server:
         self._ends: dict[ServerEnd, None] = {}
         self._calls: dict[ServerCall, None] = {}
         self._numbers = count(1)
+        self._group_claim = GroupClaim(self._runtime)
         self._error: BaseException | None = None
         self._is_closed = False
         self._dispatcher.workers.on_held = self._report_held_threads
@@ -134,7 +136,7 @@ class Server:
 
     def _accept(self, link: Link) -> None:
         number = next(self._numbers)
-        end = ServerEnd(self._dispatcher, self._calls, link, number)
+        end = ServerEnd(self._dispatcher, self._calls, self._group_claim, link, number)
         self._dispatcher.nursery.start(partial(self._serve, end), f"connection {number}")
 
     async def _serve(self, end: ServerEnd, task: Task) -> None:

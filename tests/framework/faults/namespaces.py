@@ -1,6 +1,7 @@
 """Two hosts on one machine: network namespaces, joined by a cable and by nothing else."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -55,3 +56,21 @@ def two_hosts():
             _ip(f"-n {host.name} link set cable up")
             _ip(f"-n {host.name} link set lo up")
         yield hosts
+
+
+def with_own_resolver(folder, *command):
+    """The command, with no network but loopback, and no names but those in its own /etc/hosts."""
+    if os.geteuid() or not all(map(shutil.which, ["ip", "unshare"])):
+        pytest.skip("namespaces need root, iproute2 and util-linux")
+    unshare = ["unshare", "--mount", "--net"]
+    if (made := subprocess.run([*unshare, "true"], capture_output=True, text=True)).returncode:
+        pytest.skip(f"cannot make a namespace here: {made.stderr.strip()}")
+    steps = ["ip link set lo up"]
+    for name, text in {
+        "hosts": "",
+        "nsswitch.conf": "hosts: files",
+        "host.conf": "multi on",
+    }.items():
+        (folder / name).write_text(text + "\n")
+        steps.append(f"mount --bind {shlex.quote(str(folder / name))} /etc/{name}")
+    return [*unshare, "sh", "-c", " && ".join([*steps, 'exec "$@"']), "sh", *command]

@@ -124,6 +124,8 @@ def converse():
         lambda: calls.start_call("open", b"1", 3),
         lambda: answers.send_opened(7, {"step": Method("function")}),
         lambda: [calls.start_call("step", b"1", 0, within=7), calls.leave(7, True)],
+        lambda: calls.join_group("group"),
+        lambda: answers.answer_join("yes"),
         lambda: answers.announce_drain(Failure("refused", "draining")),
         lambda: answers.say_goodbye(Failure("cancelled", "bye")),
     ]

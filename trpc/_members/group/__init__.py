@@ -5,10 +5,12 @@
   its attempts on all ranks.
 - `batches` forms the batches of a batched method, and runs each in one turn.
 - `streams` gives each step of a plain generator a turn, and `rows` joins the ranks' items.
+- `by_address` is a group of servers that are already running.
 - `shares` has `each`.
 """
 
+from .by_address import GroupByAddress, RankConnector
 from .ranks import Group
 from .shares import each
 
-__all__ = ["Group", "each"]
+__all__ = ["Group", "GroupByAddress", "RankConnector", "each"]

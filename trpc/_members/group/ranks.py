@@ -1,6 +1,6 @@
 """The group as its client's destination. Its ranks live and die together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -33,9 +33,10 @@ class Group(Supervisor):
         service: str,
         size: int,
         straggler_timeout: float,
+        names: Sequence[str] = (),
     ) -> None:
         super().__init__(nursery, f"the group of {service}", settings, launcher, make_client)
-        self._names = [f"rank {rank} of {service}" for rank in range(size)]
+        self._names = names or [f"rank {rank} of {service}" for rank in range(size)]
         self._order = Order(self, self._names, straggler_timeout, self._lose_rank, self._lose_group)
         self._batches = Batches(self._order)
         self._offer = Offer()
