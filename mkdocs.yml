@@ -35,6 +35,7 @@ nav:
       - how-to/find-a-slow-call.md
       - how-to/test-your-service.md
       - how-to/cli.md
+      - how-to/deploy.md
       - how-to/port-from-tensorrt-llm.md
   - How to use the worker:
       - how-to/serve-a-model.md
