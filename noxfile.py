@@ -257,6 +257,13 @@ def ray_cluster(session: nox.Session) -> None:
 
 
 @nox.session
+def torchrun(session: nox.Session) -> None:
+    """A group of ranks that torchrun starts, in two network namespaces. It needs root."""
+    install(session, "torch", group="test")
+    session.run("pytest", *(session.posargs or ["tests/torchrun"]))
+
+
+@nox.session
 def fuzz(session: nox.Session) -> None:
     """Coverage-guided fuzzing of the frame and value decoders."""
     install(session, "atheris", "torch", group="test")
