@@ -2,13 +2,14 @@
 
 import dataclasses
 import gc
+import inspect
 import os
 import signal
 import threading
 import time
 import weakref
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, contextmanager, suppress
 
 import anyio
 import numpy as np
@@ -420,3 +421,194 @@ def test_an_engine_refuses_it_by_name():
 
     with pytest.raises(TypeError, match=r"Bank\.plain is a session"):
         check_engine(Bank(), 1)
+
+
+async def test_a_task_group_around_the_yield_does_not_hide_the_blocks_own_error(backend):
+    class Service:
+        @trpc.session
+        async def open(self):
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(anyio.sleep_forever)
+                yield None
+
+    async with joined(Service()) as client:
+        with pytest.raises(ZeroDivisionError):
+            async with client.open():
+                raise ZeroDivisionError
+
+
+@pytest.mark.parametrize("side", ["client", "server"])
+async def test_middleware_cannot_hide_a_commit_that_failed(side):
+    async def swallow(request, proceed):
+        with suppress(*[ValueError] * (request.side == side)):
+            return await proceed()
+
+    async with joined(Bank(), middleware=[swallow]) as client:
+        with pytest.raises(trpc.RPCError):
+            async with client.coroutine("close"):
+                pass
+
+
+async def test_it_is_not_entered_if_the_clients_middleware_gives_up_on_it():
+    async def skip(request, proceed):
+        return None if request.streaming else await proceed()
+
+    async with joined(Bank(), middleware=[skip]) as client:
+        assert "did not let 'plain' open" in str(await error_of(client.plain().__aenter__()))
+
+
+async def test_a_rollback_may_wait_although_its_caller_left_as_it_opened(backend):
+    journal = Journal()
+
+    class Service:
+        @trpc.session
+        async def open(self):
+            with anyio.CancelScope(shield=True), suppress(anyio.get_cancelled_exc_class()):
+                journal.note("opening")
+                await journal.wait("left")
+            try:
+                yield None
+            finally:
+                await anyio.sleep(0.001)
+                journal.note("rolled back")
+
+    async with joined(Service()) as client:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(client.open().__aenter__)
+            await journal.wait("opening")
+            tasks.cancel_scope.cancel()
+        await trpc.connection(client).describe(stacks=True)
+        journal.note("left")
+        await journal.wait("rolled back")
+
+
+@pytest.mark.parametrize("backend", ["asyncio"])
+async def test_the_calls_of_a_rollback_outlive_the_deadline_that_caused_it(backend):
+    class Service:
+        @trpc.session
+        async def open(self):
+            try:
+                yield None
+            finally:
+                await anyio.sleep(0.05)
+                await ledger.entries()
+                bank.journal.note("undone")
+
+    async with joined(bank := Bank()) as ledger, joined(Service()) as client:
+        with anyio.move_on_after(0.3):
+            async with client.open():
+                await anyio.sleep_forever()
+        await bank.journal.wait("undone")
+
+
+async def test_a_plain_session_within_another_opens_and_closes_in_its_turn(backend):
+    class Log(Transaction):
+        @trpc.session
+        def section(self):
+            self.append("(")
+            yield None
+            self.append(")")
+
+    class Service:
+        @trpc.session
+        def open(self):
+            yield Log(None)
+
+    async def append_many():
+        for number in range(20):
+            await log.append(number).remote_async(**ONE_WAY)
+
+    async with joined(Service()) as client, client.open() as log:
+        await append_many()
+        async with log.section():
+            await append_many()
+        assert await log.amounts() == [*range(20), "(", *range(20), ")"]
+
+
+async def test_it_is_not_resumed_while_a_batch_of_its_own_still_runs(backend):
+    journal = Journal()
+
+    class Model:
+        @trpc.batched()
+        def run(self, items):
+            with journal.span():
+                journal.block("release")
+            return items
+
+    class Service:
+        @trpc.session
+        async def open(self):
+            with outcome_in(journal):
+                yield Model()
+
+    async with joined(Service()) as client, anyio.create_task_group() as tasks:
+        async with client.open() as model:
+            Outcomes(tasks).start(model.run(1))
+            await journal.wait("began")
+            threading.Timer(0.05, journal.note, ["release"]).start()
+    assert journal.entries == ["began", "release", "ended", "committed"]
+
+
+@pytest.mark.parametrize("form", ["class", "dict"])
+async def test_the_server_keeps_nothing_of_the_closures_that_it_has_served(form):
+    states = weakref.WeakSet()
+
+    class Service:
+        @trpc.session
+        async def open(self):
+            states.add(state := Journal())
+
+            class Local:
+                async def entries(self):
+                    return state.entries
+
+            yield Local() if form == "class" else {"entries": Local().entries}
+
+    async with joined(Service()) as client:
+        for _ in range(3):
+            async with client.open() as session:
+                assert await session.entries() == []
+        gc.collect()
+        assert not states
+
+
+async def test_one_call_cannot_be_entered_twice_at_once():
+    async with joined(bank := Bank()) as client:
+        async with (call := client.coroutine()):
+            await error_of(call.__aenter__(), RuntimeError)
+            await bank.journal.wait("rolled back")
+        async with call:
+            pass
+    assert outcomes(bank) == ["rolled back", "committed", "committed"]
+
+
+async def test_a_session_or_a_stream_that_the_handshake_did_not_list_is_entered_too(backend):
+    async def doubled(numbers):
+        async for number in numbers:
+            yield 2 * number
+
+    async def many():
+        for number in range(20):
+            yield number
+
+    async with trpc.serve(
+        bank := Bank(), (network := Network()).address, max_stream_items=2
+    ) as server:
+        async with trpc.connect(network.address) as client:
+            await client.entries()
+            server.register_function(bank.plain, "late")
+            server.register_function(doubled)
+            async with client.late() as transaction, client.doubled(many()) as stream:
+                assert await transaction.amounts() == []
+                assert await read_to_the_end(stream) == list(range(0, 40, 2))
+            await error_of(client.missing().__aenter__(), trpc.RPCMethodNotFound)
+    assert outcomes(bank) == ["committed"]
+
+
+async def test_help_shows_the_signatures_of_what_it_yields():
+    async with trpc.serve(Bank(), (network := Network()).address):
+        async with trpc.connect(network.address, Bank) as client, client.plain() as transaction:
+            async with transaction.savepoint() as inner:
+                for each in (transaction, inner):
+                    assert str(inspect.signature(each.append)) == "(number, ballast=None)"
+                    assert "append" in dir(each)

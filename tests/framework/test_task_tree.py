@@ -58,8 +58,15 @@ async def passing(request, proceed):
     return await proceed()
 
 
+class ProbeWithASession(Probe):
+    @trpc.session
+    def open(self):
+        yield self
+
+
 _PICTURE = """
 client of {scheme}
+  call of 'open'
   call of 'stall'
   dialer{client_monitor}
     reader
@@ -68,6 +75,8 @@ client of {scheme}
 server at {scheme}
   acceptor
   call of 'hang'
+  call of 'open'
+    call of 'hang'
   connection 1
     call of 'hang'
     call of 'hold_thread'
@@ -82,7 +91,7 @@ server at {scheme}
 async def test_the_live_tasks_are_the_picture_and_none_outlives_its_block(
     backend, scheme, make_address
 ):
-    probe, network = Probe(), trpc.testing.Network()
+    probe, network = ProbeWithASession(), trpc.testing.Network()
     address = network.address if scheme == "memory" else make_address(scheme)
     async with anyio.create_task_group() as callers:
         async with trpc.serve(probe, address) as server:
@@ -93,10 +102,12 @@ async def test_the_live_tasks_are_the_picture_and_none_outlives_its_block(
                 callers.start_soon(record, [], client.total(upload([], then_hang=True)))
                 stream = client.stall().remote_streaming()
                 await anext(stream)
-                await probe.journal.wait("began", 5)
-                await client.echo()
-                await anyio.wait_all_tasks_blocked()
-                seen = picture()
+                async with client.open() as session:
+                    callers.start_soon(record, [], session.hang())
+                    await probe.journal.wait("began", 6)
+                    await client.echo()
+                    await anyio.wait_all_tasks_blocked()
+                    seen = picture()
                 probe.journal.note("release")
             assert "client of" not in picture()
         assert not our_tasks()

@@ -11,7 +11,7 @@ import logging
 import threading
 from collections import OrderedDict, deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import ContextVar, copy_context
 from functools import partial
 from types import TracebackType
@@ -50,6 +50,8 @@ class _Item(Job[Any]):
         self.origin = _enclosing_batch.get() if self.call is None else self.call.peer
         #: Whether its result is to be sent, rather than used by code in this process.
         self.is_for_a_peer = self.call is not None and self.call.handler.batching is options
+        #: The session whose method this is.
+        self.session = self.call.within if self.call and self.is_for_a_peer else None
 
 
 class Batch:
@@ -177,7 +179,11 @@ class Queue:
         _enclosing_batch.set(object())
         try:
             await self._collect(batch)
-            await self._run(batch, list(batch.items))
+            with ExitStack() as stack:
+                for session in {item.session for item in batch.items}:
+                    if session is not None:
+                        stack.enter_context(session.running_batch())
+                await self._run(batch, list(batch.items))
         except BaseException as error:
             # An `async def` may raise asyncio's CancelledError although nothing cancelled it.
             if task.cancel_called or not is_cancellation(error):
@@ -229,9 +235,7 @@ class Queue:
 
     def _call_in_thread(self, batch: Batch, items: list[_Item]) -> list[Any]:
         # A session's plain methods run one at a time, batched or not.
-        sessions = {
-            item.call.within if item.call and item.is_for_a_peer else None for item in items
-        }
+        sessions = {item.session for item in items}
         within = sessions.pop() if len(sessions) == 1 else None
         with nullcontext() if within is None else within.lock, self._lock:
             batch.has_begun = True

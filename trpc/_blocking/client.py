@@ -201,18 +201,18 @@ class BlockingCallBuilder(EnterableCall):
         return self.__aiter__()
 
     def __enter__(self) -> Any:
-        self._open().__enter__()
-        return self._entered()
+        return self._enter(self._open().__enter__())
 
     def __exit__(self, _type: object, error: BaseException | None, _trace: object) -> None:
+        stream = self._leave()
         try:
-            if (session := begin_exit(self._stream, error)) is not None:
+            if (session := begin_exit(stream, error)) is not None:
                 try:
-                    next(self._stream)
+                    next(stream)
                 except Exception as outcome:
                     end_exit(session, error, outcome)
         finally:
-            self._stream.close()
+            stream.close()
 
 
 def merge_key(hmac_key: bytes | str | None, options: Any) -> dict[str, Any]:

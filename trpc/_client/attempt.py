@@ -88,6 +88,11 @@ class Attempt:
         self.inlet.mark_opened(session)
         self._announce()
 
+    def mark_as_stream(self) -> None:
+        """The handshake did not list its method, which has turned out to be no session."""
+        self.is_session = False
+        self._announce()
+
     def _announce(self) -> None:
         if self.request.on_sent is not None:
             self.request.on_sent()

@@ -6,7 +6,6 @@ the request to the destination, and waits. Whoever cannot do that gets a `Delega
 Without middleware, arguments are encoded by the verb's own thread, so that is when they are read.
 """
 
-import copy
 import math
 from collections.abc import AsyncIterable, Awaitable, Callable
 from contextlib import closing
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple, Self
 
 import anyio
 
+from .._codec.signatures import class_of_session
 from .._connection.devices import wait_for_device
 from .._connection.failures import timed_out
 from .._connection.stream import Inlet, MergedInlet, Stream
@@ -22,7 +22,7 @@ from .._connection.tracebacks import drop_our_frames
 from .._errors import RPCEncodeError, RPCRemoteError, RPCStreamingError, RPCTimeout
 from .._limits import MAX_METHOD_NAME, check_count, check_seconds
 from .._middleware import Request, run_chain
-from .._protocol import Mode
+from .._protocol import Mode, Offer
 from .._runtime import Runtime, portable_context, protected, runtime_for_task
 from .._transport import forks
 from .delegate import Delegate
@@ -59,13 +59,21 @@ class Caller:
         self.destination = destination
         self.runtime = destination.runtime
         self.middleware = tuple(destination.settings.middleware)
+        #: The class whose methods it calls, if that is known.
+        self.service = destination.settings.admitted.service
         self._pid = forks.pid
         self._default_timeout = destination.settings.timeout
 
     def of_session(self, session: OpenSession) -> Self:
-        caller = copy.copy(self)
+        caller = object.__new__(type(self))  # copy.copy takes five times as long
+        caller.__dict__.update(self.__dict__)
         caller.destination, caller.within = session.channel, session
+        caller.service = self.service and class_of_session(self.service, session.method)
         return caller
+
+    def offer(self) -> Offer | None:
+        """The methods that it can call, as far as a server has said."""
+        return self.destination.offer() if self.within is None else self.within.offer
 
     @protected
     async def call(self, request: AnyRequest) -> Any:

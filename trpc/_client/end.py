@@ -20,7 +20,7 @@ from .._connection.outlet import Outlet
 from .._errors import ProtocolError, RPCConnectionLost, RPCEncodeError
 from .._limits import KIB, LARGE
 from .._options import ClientSettings
-from .._protocol import ClientSession, Code, Failure, Kind, Mode, events
+from .._protocol import ClientSession, Code, Failure, Mode, Offer, events
 from .._runtime import Condition, Runtime, Task, is_cancellation
 from .._transport import Link
 from .attempt import Attempt, Backlog
@@ -86,10 +86,7 @@ class ClientEnd(Connection[ClientSession]):
         mode, within = request.mode, request.within
         if within is not None and (within.has_ended or within.has_said_leave):
             return attempt.end(within.make_error(may_have_run=False))
-        if (
-            request.is_entered
-            and (within or self.session).offer.method(method).kind == Kind.SESSION
-        ):
+        if request.is_entered and (within or self.session).offer.may_be_session(method):
             mode, attempt.is_session = Mode.SESSION, True
         streams = payload.streams if isinstance(payload, Parcel) else []
         try:
@@ -182,15 +179,14 @@ class ClientEnd(Connection[ClientSession]):
             return
         match event:
             case events.End():
+                if (attempt := self._attempts.get(event.id)) and attempt.open_session:
+                    attempt.open_session.is_confirmed = True
                 self._end_one_way_call(event.id)
                 self._end_attempt(event.id)
             case events.Error():
                 self._on_error(event.id, event.failure)
             case events.Opened():
-                attempt = self._attempts[event.id]
-                method = attempt.request.method
-                attempt.mark_opened(OpenSession(self._channel, self, event.id, method, event.offer))
-                self.on_room()
+                self._on_opened(self._attempts[event.id], event.offer)
             case events.Confirmed():
                 self._confirm(event.id, has_failed=event.has_failed)
                 self.on_room()
@@ -238,6 +234,13 @@ class ClientEnd(Connection[ClientSession]):
             self._channel.progressed_at = self.runtime.now()
             if not attempt.is_supervised:
                 self.detach(attempt)
+
+    def _on_opened(self, attempt: Attempt, offer: Offer | None) -> None:
+        if offer is None:
+            return attempt.mark_as_stream()
+        method = attempt.request.method
+        attempt.mark_opened(OpenSession(self._channel, self, attempt.id, method, offer))
+        self.on_room()
 
     def _on_queued(self, id: int, is_queued: bool) -> None:
         attempt = self._attempts.get(id)

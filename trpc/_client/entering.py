@@ -32,7 +32,7 @@ def begin_exit(stream: Stream[object], error: BaseException | None) -> OpenSessi
 def end_exit(session: OpenSession, error: BaseException | None, outcome: Exception) -> None:
     """`outcome` is how the session's stream ended. An error of the block's own comes first."""
     if isinstance(outcome, StopIteration | StopAsyncIteration):
-        if error is None and not session.has_said_leave:  # the client's middleware has ended it
+        if error is None and not session.is_confirmed:  # middleware has hidden how it ended
             raise session.make_error(may_have_run=True)
     elif error is None or isinstance(outcome, RPCRemoteError) or not isinstance(outcome, RPCError):
         raise outcome

@@ -5,9 +5,10 @@ from functools import partial
 from typing import Any
 
 from .._connection.stream import Stream
-from .._methods import offered_by
+from .._errors import RPCStreamingError
+from .._methods import offered_by, session_kind
 from .._options import ClientSettings
-from .._protocol import Mode
+from .._protocol import Kind, Mode
 from .._runtime import Block, Nursery, protected
 from .._transport import Address
 from .caller import Caller
@@ -20,31 +21,52 @@ from .verbs import CallBuilder
 class EnterableCall(CallBuilder):
     """Its block gives a stream or a session's client, whichever the server says the method is."""
 
+    #: While its block is entered.
+    _stream: Stream[Any] | None = None
+
     @protected
     async def __aenter__(self) -> Any:
-        await self._open().__aenter__()
-        return self._entered()
+        return self._enter(await self._open().__aenter__())
 
     @protected
     async def __aexit__(self, _type: object, error: BaseException | None, _trace: object) -> None:
+        stream = self._leave()
         try:
-            if (session := begin_exit(self._stream, error)) is not None:
+            if (session := begin_exit(stream, error)) is not None:
                 try:
-                    await anext(self._stream)
+                    await anext(stream)
                 except Exception as outcome:
                     end_exit(session, error, outcome)
         finally:
-            self._stream.close()
+            stream.close()
 
     def _open(self) -> Stream[Any]:
         request = self._make(Mode.STREAM)._replace(is_entered=True)
-        self._stream = self._caller.stream(request, is_implicit=False)
-        return self._stream
+        return self._caller.stream(request, is_implicit=False)
 
-    def _entered(self) -> Any:
-        if (session := self._stream._inlet.open_session) is None:
-            return self._stream
+    def _enter(self, stream: Stream[Any]) -> Any:
+        if self._stream is not None:  # an exit could not tell which of the two blocks it ends
+            stream.close()
+            raise RuntimeError(f"{self!r} is entered already; make a new call for each block")
+        session = stream._inlet.open_session
+        if session is None and not stream._inlet.is_sent and self._is_of_a_session():
+            stream.close()
+            raise RPCStreamingError(f"the client's middleware did not let {self._method!r} open")
+        self._stream = stream
+        if session is None:
+            return stream
         return SessionClient(self._caller.of_session(session), type(self))
+
+    def _is_of_a_session(self) -> bool:
+        if (offer := self._caller.offer()) is not None:
+            return offer.method(self._method).kind == Kind.SESSION
+        return session_kind(getattr(self._caller.service, self._method, None)) is not None
+
+    def _leave(self) -> Stream[Any]:
+        stream, self._stream = self._stream, None
+        if stream is None:
+            raise RuntimeError(f"cannot leave {self!r}, which is not entered")
+        return stream
 
 
 class Proxy:
@@ -59,7 +81,7 @@ class Proxy:
             raise AttributeError(f"{name!r}: names that start with '_' are not remote methods")
         # Kept, since to come here Python must first raise and catch an AttributeError.
         method = self.__dict__[name] = RemoteMethod(self._call_type, self._caller, name)
-        method.service = self._service_class()
+        method.service = self._caller.service
         return method
 
     def __dir__(self) -> list[str]:
@@ -75,14 +97,11 @@ class Proxy:
         state = destination.state if destination.is_open else "closed"
         return f"<trpc.{type(self).__name__} of {destination.address}, {state}>"
 
-    def _service_class(self) -> type | None:
-        return self._caller.destination.settings.admitted.service
-
     def _remote_names(self) -> Iterable[str]:
         """The server's own list, or while there is no connection that of the service's class."""
-        if (offer := self._caller.destination.offer()) is not None:
+        if (offer := self._caller.offer()) is not None:
             return offer.methods
-        service = self._service_class()
+        service = self._caller.service
         return () if service is None else offered_by(service)
 
 
@@ -99,12 +118,6 @@ class SessionClient(Proxy):
     def __init__(self, caller: Caller, call_type: type[CallBuilder]) -> None:
         self._caller = caller
         self._call_type = call_type
-
-    def _service_class(self) -> type | None:
-        return None
-
-    def _remote_names(self) -> Iterable[str]:
-        return () if self._caller.within is None else self._caller.within.offer.methods
 
 
 def client_block(address: Address, settings: ClientSettings) -> Block[Client]:

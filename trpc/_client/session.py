@@ -18,6 +18,8 @@ class OpenSession:
     is_leaving = has_ended = False
     #: Whether the server was told to resume the generator, before the session ended.
     has_said_leave = False
+    #: Whether the server has said that the generator ended as it was asked to, with no error.
+    is_confirmed = False
     _is_clean = False
     _error_class: type[RPCCancelled | RPCConnectionLost] = RPCCancelled
 

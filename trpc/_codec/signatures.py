@@ -7,7 +7,7 @@ registered pydantic, msgspec and attrs classes name.
 
 import sys
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from .._methods import offered_by, session_kind
@@ -104,24 +104,22 @@ class Admitted:
         self._endpoints += [(function, owner) for function in functions]
 
     def add_once(self, functions: Iterable[Callable[..., Any]]) -> None:
-        """For functions that are made anew for each session, as closures are."""
+        """For functions that are made anew for each session, as closures are.
+
+        They are read at once, since to keep one would keep its session's state.
+        """
         for function in functions:
             inner = function.func if isinstance(function, partial) else function
             if (code := getattr(inner, "__code__", type(inner))) not in self._added:
                 self._added.add(code)
-                self.add([function])
+                self._read(function, None)
 
     def add_service(self, service: object) -> None:
         """Admit what a class's endpoints name. A function stands for the class that it gives."""
-        while isinstance(service, partial):
-            service = service.func
-        if callable(service) and not isinstance(service, type):
-            (search := Search()).add_result(service)
-            service = next(filter(_is_a_programs_own, search.classes), None)
-        if isinstance(service, type) and service not in self._added:
-            self.service = self.service or service  # later ones are those that sessions yield
-            self._added.add(service)
-            self.add(offered_by(service).values(), service)
+        if (cls := _class_given_by(service)) is not None and cls not in self._added:
+            self.service = self.service or cls  # later ones are those that sessions yield
+            self._added.add(cls)
+            self.add(offered_by(cls).values(), cls)
 
     def find(self, cls: type) -> Registration | None:
         """How to send a class that is not registered."""
@@ -177,6 +175,23 @@ class Admitted:
             self._classes.add(cls)
         self._buildable.update(in_parameters if self.only_parameters else search.classes)
         self._unresolved |= search.unresolved
+
+
+@lru_cache(256)
+def class_of_session(service: type, method: str) -> type | None:
+    """The class that this method of a service yields, if its annotation says."""
+    return _class_given_by(offered_by(service).get(method), service)
+
+
+def _class_given_by(factory: object, owner: type | None = None) -> type | None:
+    while isinstance(factory, partial):
+        factory = factory.func
+    if isinstance(factory, type):
+        return factory
+    if not callable(factory):
+        return None
+    (search := Search(owner)).add_result(factory)
+    return next(filter(_is_a_programs_own, search.classes), None)
 
 
 def _is_a_programs_own(cls: type) -> bool:

@@ -158,11 +158,14 @@ class ClientSession(Session):
         self.offer = Offer.from_fields(*offer)
         return self._on_greeting(protocol, version, limits)
 
-    def _on_opened(self, id: int, methods: dict[Any, Any]) -> Event | None:
+    def _on_opened(self, id: int, methods: dict[Any, Any] | None) -> Event | None:
         if (state := self.calls.get(id)) == CANCELLED:
             return None
         if state != Mode.SESSION or self.outbox.holds(id):
             raise ProtocolError(f"call {id} is no session that could open")
+        if methods is None:
+            self.calls[id], self.incoming[id] = Mode.STREAM, self._first_window(0)
+            return events.Opened(id, None)
         self.calls[id], self._open_sessions[id] = OPEN, []
         offer = self.offer
         return events.Opened(id, Offer.from_fields(methods, offer.threads, offer.stream_threads))

@@ -30,10 +30,10 @@ class Call:
 
 @dataclass(slots=True)
 class Opened:
-    """A session is open, and offers these methods."""
+    """A session is open, and offers these methods. With no offer, the call is a stream instead."""
 
     id: int
-    offer: Offer
+    offer: Offer | None
 
 
 @dataclass(slots=True)

@@ -63,7 +63,7 @@ FIELDS: dict[int, tuple[Any, ...]] = {
     QUEUED: (int, bool),  # id, whether it now waits: for a thread, or if one-way for a place
     PING: (),
     PONG: (),
-    OPENED: (int, dict),  # a session's id, its methods
+    OPENED: (int, dict | None),  # a session's id, its methods or None if it is a stream
     LEAVE: (int, bool),  # a session's id, whether its block was left cleanly
     WATCH: (),
     HELD: (int,),  # how many threads run work that nobody waits for

@@ -42,6 +42,9 @@ class Offer:
         """One that is not listed may have been registered since, so the server must be asked."""
         return self.methods.get(name, _UNLISTED)
 
+    def may_be_session(self, name: str) -> bool:
+        return name not in self.methods or self.methods[name].kind == Kind.SESSION
+
     def to_fields(self) -> list[Any]:
         return [
             dict(islice(self.methods.items(), _MOST_METHODS)),

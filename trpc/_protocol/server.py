@@ -84,6 +84,12 @@ class ServerSession(Session):
             self._open_sessions.add(id)
             self.outbox.put([OPENED, id, Offer(methods).to_fields()[0]])
 
+    def turn_into_stream(self, id: int) -> None:
+        """For a call that asked for a session, of a method that is a stream."""
+        if not self.said_goodbye:
+            self.outgoing[id] = self._first_window(0)
+            self.outbox.put([OPENED, id, None])
+
     def send_end(self, id: int) -> None:
         if self._retire(id):
             self.outbox.put_in_turn(id, [END, id])

@@ -134,6 +134,8 @@ class _Session(Protocol):
     order: Line
     lock: "threading.RLock"
 
+    def running_batch(self) -> AbstractContextManager[None]: ...
+
 
 class ServerCall:
     # Defaults, which most calls never change, and so need not set.

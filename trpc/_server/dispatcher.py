@@ -75,9 +75,7 @@ class Dispatcher:
         method, message = handler.name, None
         if handler.session and mode != Mode.SESSION:
             message = f"{method!r} is a session; enter it with `async with`, or `with`"
-        elif handler.is_stream != (mode == Mode.STREAM) or (
-            mode == Mode.SESSION and not handler.session
-        ):
+        elif not handler.session and handler.is_stream != (mode in (Mode.STREAM, Mode.SESSION)):
             message = (
                 f"{method!r} is a stream; read it with `async for` or remote_streaming()"
                 if handler.is_stream

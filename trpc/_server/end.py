@@ -108,6 +108,10 @@ class ServerEnd(Connection[ServerSession]):
             self.session.release_call(len(arrival.payload))
             send_answer(dispatcher, self, arrival.id, arrival.method, arrival.mode, handler)
             return None
+        if arrival.mode == Mode.SESSION and handler.is_stream:  # registered after the handshake
+            arrival.mode = Mode.STREAM
+            self.session.turn_into_stream(arrival.id)
+            self.flush_soon()
         if self._starting and self.runtime.shuffles_tasks:
             last = self._starting[-1]
             if (last.handler, last.mode, last.within) != (handler, arrival.mode, within):

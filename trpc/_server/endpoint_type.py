@@ -86,3 +86,13 @@ class Endpoint(Protocol[P, Local_co, Remote_co]):
     def __get__(self, instance: None, owner: type, /) -> RemoteMethod[P, Remote_co]: ...
     @overload
     def __get__(self, instance: object, owner: type | None = None, /) -> Callable[P, Local_co]: ...
+
+
+class IsSession(Protocol):
+    def _is_session(self) -> None: ...
+
+
+class SessionEndpoint(
+    Endpoint[P, Local_co, Remote_co], IsSession, Protocol[P, Local_co, Remote_co]
+):
+    """A `@trpc.session` method. `@trpc.endpoint` can tell it from a function, and leaves it be."""

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar
 from .._limits import MAX_METHOD_NAME
 from .._methods import MARK, batch_options, offered_by, offered_in, session_kind
 from .._protocol import Kind, Method
-from .endpoint_type import Endpoint
+from .endpoint_type import Endpoint, IsSession
 
 if TYPE_CHECKING:
     from .._client import Call, StreamCall
@@ -26,17 +26,17 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class _AlreadyRemote(Protocol):
+class _IsBatched(Protocol):
     """A `@trpc.batched` method, whose type has its remote signature."""
 
     def with_runner(self, runner: Any, /) -> Any: ...
 
 
-BatchedMethod = TypeVar("BatchedMethod", bound=_AlreadyRemote)
+AlreadyRemote = TypeVar("AlreadyRemote", bound=_IsBatched | IsSession)
 
 
 @overload
-def endpoint(method: BatchedMethod, /) -> BatchedMethod: ...
+def endpoint(method: AlreadyRemote, /) -> AlreadyRemote: ...
 @overload
 def endpoint(
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]], /

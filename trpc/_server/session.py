@@ -8,7 +8,8 @@ caller's end and a shutdown only ask the task to do that, so that a rollback can
 import math
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import Context
 from functools import partial
 from typing import Any
@@ -24,6 +25,7 @@ from .._runtime import (
     interruptible,
     is_cancellation,
     portable_context,
+    protected,
 )
 from .call import CALLER_LEFT, Outcome, ServerCall
 from .endpoints import Handler
@@ -31,7 +33,9 @@ from .yielded import Yielded
 
 SESSION_HAS_ENDED = Failure(Code.REFUSED, "the call was refused: its session has ended")
 _ENDED_FIRST = Failure(Code.CANCELLED, "the call was cancelled: its session has ended")
-_CUT_SHORT = Failure(Code.STREAM, "the server's middleware ended the session, or never opened it")
+_CUT_SHORT = Failure(
+    Code.STREAM, "the session was cut short on the server, by middleware or by a cancel scope"
+)
 
 
 class ServedSession(ServerCall):
@@ -40,7 +44,10 @@ class ServedSession(ServerCall):
     _nursery: Nursery
     #: None until its caller has left the block, and then whether that was clean.
     _is_left_cleanly: bool | None = None
-    _is_running = _has_opened = _has_closed_as_asked = _is_abandoned = False
+    _is_running = _has_opened = _is_resumed = _has_closed_as_asked = _is_abandoned = False
+    _running_batches = 0
+    #: Around an async generator. It becomes a shield if the caller leaves as the session opens.
+    _scope: Any = None
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -59,7 +66,7 @@ class ServedSession(ServerCall):
 
     def adopt(self, call: ServerCall) -> Nursery:
         self.calls[call], call.within = None, self
-        if call.handler.is_threaded:
+        if call.handler.is_threaded or call.handler.session == "plain":
             place = call.place = Condition()
             self.order.join(place)
             is_first = partial(self.order.is_first, place)
@@ -72,6 +79,20 @@ class ServedSession(ServerCall):
             self.order.leave(call.place)
         if self.yielded is None:
             self._changed.notify()
+
+    @contextmanager
+    def running_batch(self) -> Iterator[None]:
+        """A batch of one of its methods may outlast its callers, but not the session."""
+        self._running_batches += 1
+        try:
+            yield
+        finally:
+            self._running_batches -= 1
+            self._changed.notify()
+
+    def time_left_to_inherit(self) -> float:
+        """The calls that a rollback makes must not expire with the deadline that caused it."""
+        return math.inf if self.reason is not None else super().time_left_to_inherit()
 
     def on_leave(self, is_clean: bool) -> None:
         if self._is_left_cleanly is None:
@@ -89,6 +110,9 @@ class ServedSession(ServerCall):
     def abandon(self) -> None:
         self._is_abandoned = True
         super().abandon()
+        self._changed.notify()
+        if self._scope is not None:
+            self._scope.shield = False
         if self.task is not None:
             self.task.cancel()
 
@@ -109,22 +133,29 @@ class ServedSession(ServerCall):
                 await self._hold_plain(args, kwargs, rollback)
             else:
                 self._start()
-                async with self.handler.function(*args, **kwargs) as service:
-                    await self._serve(service, rollback)
+                with self.dispatcher.runtime.cancel_scope() as self._scope:
+                    async with self.handler.function(*args, **kwargs) as service:
+                        await self._serve(service, rollback)
         except RPCCancelled as error:
             if error is not rollback:
                 raise
+        except BaseExceptionGroup as group:  # from a task group around the `yield`
+            if _holds_others(group, rollback):
+                raise
         finally:
-            self._is_running = False
+            self._is_running, self._scope = False, None
             del rollback  # its traceback holds this frame
-        if self._is_left_cleanly is False:
-            self._has_closed_as_asked = True
+        self._has_closed_as_asked = self._is_resumed or self._is_left_cleanly is False
 
+    @protected
     async def _serve(self, service: object, rollback: RPCCancelled) -> None:
         """Returns if the caller has left its block cleanly, and raises if not."""
         runtime, changed = self.dispatcher.runtime, self._changed
         if self.reason is not None or (self.task is not None and self.task.cancel_called):
-            raise rollback  # the caller left as the session opened
+            # The caller left as the session opened, and that has cancelled this task.
+            if self._scope is not None:
+                self._scope.shield = not self._is_abandoned
+            raise rollback
         async with runtime.open_nursery() as self._nursery:
             try:
                 self.yielded = Yielded(service, self.dispatcher)
@@ -137,14 +168,15 @@ class ServedSession(ServerCall):
                     await self._wait_until(lambda: not self.calls)
             finally:
                 self.yielded = None
-                if self.calls:
+                if not self._is_idle():
                     self._cancel_calls(but_one_way=False)
-                    await runtime.shielded(
-                        partial(changed.wait_for, lambda: not self.calls, runtime)
-                    )
+                    await runtime.shielded(partial(changed.wait_for, self._is_idle, runtime))
         if self.reason is not None or not self._is_left_cleanly:
             raise rollback
-        self._has_closed_as_asked = True
+        self._is_resumed = True
+
+    def _is_idle(self) -> bool:
+        return not self.calls and (self._is_abandoned or not self._running_batches)
 
     async def _wait_until(self, is_met: Callable[[], object]) -> None:
         """Or until the session is cancelled."""
@@ -160,7 +192,9 @@ class ServedSession(ServerCall):
                 call.cancel(reason or _ENDED_FIRST)
 
     # A plain generator takes a worker thread for each of its two steps, and none between them.
+    # In another session, each step also takes its turn among that session's plain methods.
 
+    @protected
     async def _hold_plain(
         self, args: list[Any], kwargs: dict[str, Any], rollback: RPCCancelled
     ) -> None:
@@ -181,15 +215,22 @@ class ServedSession(ServerCall):
 
         try:
             service = await self._invoke_in_thread(partial(context.run, enter))
+            self._end_turn()
             await self._serve(service, rollback)
         except BaseException as error:
             thrown = rollback if is_cancellation(error) else error
-            for job in self._jobs:  # a thread cannot be interrupted, so it may yet reach the yield
-                await job.see_through(self.dispatcher.runtime)
-            if entered:
-                await self._exit_plain(entered[0], context, thrown)
+            try:
+                for job in self._jobs:  # a thread cannot be interrupted, so it may yet yield
+                    await job.see_through(self.dispatcher.runtime)
+            finally:  # on asyncio, a repeated cancellation is raised after that wait
+                if entered:
+                    await self._exit_plain(entered[0], context, thrown)
             raise
         await self._exit_plain(entered[0], context, None)
+
+    def _end_turn(self) -> None:
+        if self.within is not None and self.place is not None:
+            self.within.order.leave(self.place)
 
     async def _exit_plain(
         self, manager: Any, context: Context, error: BaseException | None
@@ -197,12 +238,21 @@ class ServedSession(ServerCall):
         workers, runtime = self.dispatcher.workers, self.dispatcher.runtime
         outcome: ThreadJob[Any] = ThreadJob(lambda: None)
 
+        outer, place = self.within, self.place
+        if outer is not None and place is not None:
+            outer.order.join(place)
+
+        def has_turn() -> bool:
+            return outer is None or place is None or outer.order.is_first(place)
+
         def leave() -> None:
-            with self.lock:
+            with self.lock if outer is None else outer.lock, self.lock:
                 context.run(manager.__exit__, error and type(error), error, None)
 
         async def wait_for_thread(task: Task) -> None:
             try:
+                if place is not None:
+                    await place.wait_for(has_turn, runtime)
                 await workers.reserve(self._connection, self.handler.name)
                 job = workers.start_function(leave, self)
                 await job.wait(runtime)
@@ -210,9 +260,11 @@ class ServedSession(ServerCall):
             except RPCOverloaded as refusal:
                 outcome.finish(RuntimeError(f"the session could not be closed: {refusal}"))
             finally:
-                outcome.finish()
+                if not outcome.is_done:
+                    outcome.finish(RPCCancelled(self.dispatcher.goodbye.message))
 
-        if workers.are_all_busy:  # in a task of its own, since ours may have been cancelled
+        # The wait is in a task of its own, since ours may have been cancelled.
+        if workers.are_all_busy or not has_turn():
             self.dispatcher.nursery.start(wait_for_thread, f"close of {self.handler.name!r}")
         else:
             await workers.reserve(self._connection, self.handler.name)  # which does not wait
@@ -225,6 +277,12 @@ class ServedSession(ServerCall):
             if not outcome.is_done:
                 self._jobs = ()
         self._result_of(outcome)
+
+
+def _holds_others(error: BaseException, expected: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return any(_holds_others(part, expected) for part in error.exceptions)
+    return error is not expected
 
 
 def _torch_modes() -> object:

@@ -11,7 +11,7 @@ from contextlib import (
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
 
 from .._methods import SESSION
-from .endpoint_type import Endpoint
+from .endpoint_type import SessionEndpoint
 
 if TYPE_CHECKING:
     from .._client import SessionCall
@@ -23,11 +23,11 @@ T = TypeVar("T")
 @overload
 def session(
     method: Callable[Concatenate[Any, P], AsyncIterator[T]], /
-) -> "Endpoint[P, AbstractAsyncContextManager[T], SessionCall[T]]": ...
+) -> "SessionEndpoint[P, AbstractAsyncContextManager[T], SessionCall[T]]": ...
 @overload
 def session(
     method: Callable[Concatenate[Any, P], Iterator[T]], /
-) -> "Endpoint[P, AbstractContextManager[T], SessionCall[T]]": ...
+) -> "SessionEndpoint[P, AbstractContextManager[T], SessionCall[T]]": ...
 def session(method: Any, /) -> Any:
     """Offer a generator that yields once. What it yields is served until the caller's block ends.
 

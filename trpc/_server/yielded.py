@@ -3,13 +3,13 @@
 import functools
 from collections.abc import Mapping
 from types import MappingProxyType, ModuleType
-from typing import cast
 
 from .._protocol import Method
 from .dispatcher import Dispatcher
 from .endpoints import Handler, endpoints
 
 _MOST_CLASSES = 256
+_NAMESPACES = (dict, MappingProxyType, ModuleType, type)
 
 
 @functools.lru_cache(_MOST_CLASSES)
@@ -22,8 +22,10 @@ class Yielded:
     def __init__(self, service: object, dispatcher: Dispatcher) -> None:
         self._service = service
         self._handlers: dict[str, Handler] = {}
-        has_own_methods = isinstance(service, dict | MappingProxyType | ModuleType | type)
-        known = {} if has_own_methods else _methods_of_class(cast(type, type(service)))
+        cls: type = type(service)
+        # A class that a function defines may be new for each session, and may hold its state.
+        has_own_methods = isinstance(service, _NAMESPACES) or "<locals>" in cls.__qualname__
+        known = {} if has_own_methods else _methods_of_class(cls)
         if not known:
             self._handlers = {name: Handler(name, f) for name, f in endpoints(service).items()}
             known.update({name: handler.method for name, handler in self._handlers.items()})
@@ -32,7 +34,7 @@ class Yielded:
         if has_own_methods:
             admitted.add_once([handler.function for handler in self._handlers.values()])
         else:
-            admitted.add_service(type(service))
+            admitted.add_service(cls)
 
     def handler(self, name: str) -> Handler | None:
         handler = self._handlers.get(name)

@@ -68,6 +68,8 @@ class Group(Supervisor):
         if self._offer.method(name).kind == Kind.SESSION:
             message = f"{name!r} is a session, which a group cannot open; use one rank's own client"
             raise RPCStreamingError(message, TypeError(message))
+        if request.is_entered:  # so that no rank opens a session that was registered later
+            request = request._replace(is_entered=False)
         if order.has_room():
             return self._admit(order.issue_ticket(request), request, inlet)
         if not request.block:
