@@ -188,9 +188,10 @@ def _conversations():
     one, (array, data) = [BODY, 1], _encoded(np.arange(3))
     failure = ["raised", "it raised", "a traceback", _encoded(KeyError("k"))[0]]
 
-    def call(id, mode, *streams):
+    def call(id, mode, *streams, within=-1):
         arguments = [BODY, [[[TAG, tags.STREAM, n] for n in streams], [MAP], [MAP, "a", 1]]]
-        return _frame([kinds.CALL, id, arguments, 0, "method", mode, 1.5, len(streams), 0, 0, -1])
+        rest = ["method", mode, 1.5, len(streams), 0, 0, within]
+        return _frame([kinds.CALL, id, arguments, 0, *rest])
 
     def items(id):
         return _frame([kinds.ITEM, id, array, len(data)], [kinds.ITEMS, id, [one, one]], tail=data)
@@ -198,7 +199,10 @@ def _conversations():
     def says(kind, *fields):
         return _frame([kind, *fields])
 
-    ack = says(kinds.ACK, LARGE, 0, 0)
+    def opened(id):
+        return says(kinds.OPENED, id, [MAP, "method", ["session", 1, 0.0, False]])
+
+    ack, leave = says(kinds.ACK, LARGE, 0, 0), says(kinds.LEAVE, 0, True)
     for steps in (
         [call(0, 0), call(1, 2), ["result", 0, False], ["end", 1, None], says(kinds.ACK, 0, 1, 0)],
         [call(0, 1), ["item", 0, True], says(kinds.CREDIT, 0, 1, 9), ack, says(kinds.CANCEL, 0)],
@@ -206,6 +210,9 @@ def _conversations():
         [call(0, 1, 0, 1), ["grant", 1, None], items(1), says(kinds.END, 1), ["close", 2, None]],
         [says(kinds.PING), call(0, 0), ["error", 0, None], says(kinds.GOODBYE, *failure)],
         [says(kinds.JOIN, "group"), says(kinds.WATCH), call(0, 0), ["result", 0, False]],
+        [call(0, 3), ["open", 0, False], call(1, 0, within=0), leave, ["end", 0, None]],
+        [call(0, 3), ["open", 0, False], call(1, 3, within=0), says(kinds.CANCEL, 0), leave],
+        [call(0, 3), ["open", 0, True], ["item", 0, False], leave, ["end", 0, None]],
         _large([kinds.ITEM, 9, None, 0]),
         [_frame([kinds.ITEM, 9, array, -len(data)], attached=data)],
     ):
@@ -223,6 +230,10 @@ def _conversations():
             says(kinds.GOODBYE, *failure),
         ],
         [says(kinds.JOINED, "yes"), says(kinds.HELD, 1)],
+        [["enter", 0, False], opened(0), ["call within", 0, True], ["leave", 0, True], ack],
+        [["enter", 0, False], opened(0), ["enter", 0, False], opened(1), says(kinds.END, 0)],
+        [["enter", 0, False], ["cancel", 0, None], opened(0), says(kinds.ERROR, 0, *failure)],
+        [["enter", 0, False], says(kinds.OPENED, 0, None), items(0), says(kinds.END, 0)],
         _large([kinds.RESULT, 9, None, 0]),
     ):
         yield "client", [welcome, *steps]

@@ -4,7 +4,7 @@ from trpc._codec import Decoder, Encoder
 from trpc._connection.failures import to_error
 from trpc._errors import RPCEncodeError
 from trpc._limits import LARGE, Limits
-from trpc._protocol import ClientSession, Code, Failure, Mode, Offer, ServerSession
+from trpc._protocol import ClientSession, Code, Failure, Kind, Method, Mode, Offer, ServerSession
 
 from .trees import bytes_of
 
@@ -25,6 +25,7 @@ class _End:
 
     def __init__(self):
         self.reading = set()
+        self.open_sessions = set()
         self.unbuildable = 0
 
     def play(self, steps):
@@ -88,16 +89,26 @@ class ServerEnd(_End):
         super().__init__()
         self.session = ServerSession(LIMITS, self)
         self.calls = {}
+        self.unopened = set()
 
     def _obey(self, command, id, option):
         if command in ("result", "end", "error") and id in self.calls:
             self.reading -= set(self.calls.pop(id))
+            self.unopened.discard(id)
+            self.open_sessions.discard(id)
             if command == "result":
                 self.session.send_result(id, _payload(option))
             elif command == "end":
                 self.session.send_end(id)
             else:
                 self.session.send_error(id, Failure(Code.RAISED, "it raised"))
+        elif command == "open" and id in self.unopened:
+            self.unopened.remove(id)
+            if option is True:
+                self.session.turn_into_stream(id)
+            elif not self.session.said_goodbye:
+                self.open_sessions.add(id)
+                self.session.send_opened(id, {"method": Method(Kind.FUNCTION)})
         elif command == "close":
             self.reading.discard(id)
             self.session.close_stream(id)
@@ -110,7 +121,9 @@ class ServerEnd(_End):
     def on_call(self, id, method, payload, mode, time_left, streams, turn, within):
         inputs = range(id + 1, id + 1 + streams)
         assert not {id, *inputs} & {*self.calls, *self.reading}
-        assert len(self.calls) < LIMITS.max_in_flight
+        assert len(self.calls) - len(self.open_sessions) < LIMITS.max_in_flight
+        if mode == Mode.SESSION:
+            self.unopened.add(id)
         self.calls[id] = inputs
         self.reading.update(inputs)
         self.session.release_call(len(payload))
@@ -121,6 +134,9 @@ class ServerEnd(_End):
 
     def on_end(self, id):
         self.reading.remove(id)
+
+    def on_leave(self, id, is_clean):
+        assert id in self.open_sessions
 
 
 class ClientEnd(_End):
@@ -136,6 +152,12 @@ class ClientEnd(_End):
             self.calls[id] = mode
             if mode == Mode.STREAM:
                 self.reading.add(id)
+        elif command == "enter" and self.session.has_slot():
+            self._start(Mode.SESSION, option, id if id in self.open_sessions else -1)
+        elif command == "call within" and id in self.open_sessions and self.session.has_slot():
+            self._start(Mode.UNARY, option, id)
+        elif command == "leave" and id in self.open_sessions:
+            self.session.leave(id, option is True)
         elif command == "cancel" and id in self.calls:
             self._retire(id)
             self.session.cancel(id)
@@ -144,7 +166,21 @@ class ClientEnd(_End):
         else:
             super()._obey(command, id, option)
 
+    def _start(self, mode, is_large, within):
+        id = self.session.start_call("method", _payload(is_large), mode, within=within)
+        self.calls[id] = mode
+
+    def on_opened(self, id, offer):
+        assert self.calls[id] == Mode.SESSION
+        assert id not in self.open_sessions
+        if offer is None:
+            self.calls[id] = Mode.STREAM
+            self.reading.add(id)
+        else:
+            self.open_sessions.add(id)
+
     def _retire(self, id):
+        self.open_sessions.discard(id)
         self.reading.discard(id)
         return self.calls.pop(id)
 

@@ -12,12 +12,12 @@ from collections import Counter
 from itertools import count
 from pprint import pprint
 
-from . import groups, pools
+from . import groups, pools, sessions
 from . import simulate as servers
 from .simulate import replay_command
 
 # What a seed plays, by its last digit. The other digits are for one server and its clients.
-_SUBJECTS = {8: pools, 9: groups}
+_SUBJECTS = {7: sessions, 8: pools, 9: groups}
 _MOST_FAILURES = 10
 _STUCK_SECONDS = 60
 _ALARM_SECONDS = 5

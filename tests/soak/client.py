@@ -4,7 +4,7 @@ import random
 import time
 import zlib
 from collections import Counter
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import anyio
 import numpy as np
@@ -55,6 +55,9 @@ class Load:
             self._abandoned_stream: 3,
             self._two_way_stream: 4,
             self._large_array: 1,
+            self._committed_session: 6,
+            self._failed_session: 3,
+            self._cancelled_session: 4,
         }
         while True:
             [action] = random.choices(list(weights), weights.values())
@@ -154,6 +157,33 @@ class Load:
 
         items = [item async for item in self._client.reflect(numbers())]
         expect(items, list(range(token, token + 20)))
+
+    def _session(self, token, *, may_commit):
+        return self._client[random.choice(["tally", "tally_in_a_thread"])](token, may_commit)
+
+    async def _expect_outcome(self, token, expected):
+        if (outcome := await self._client.outcome(token)) != "unknown" or self._is_steady:
+            expect(outcome, expected)
+
+    async def _committed_session(self, token):
+        async with self._session(token, may_commit=True) as tally:
+            await tally.add(token).remote_async(need_response=False)
+            with anyio.move_on_after(random.uniform(0, 0.1)):
+                await tally.wait()
+            expect(await tally.add(0), [token, 0])
+        await self._expect_outcome(token, "committed")
+
+    async def _failed_session(self, token):
+        with suppress(ZeroDivisionError):
+            async with self._session(token, may_commit=False) as tally:
+                expect(await tally.add(token), [token])
+                raise ZeroDivisionError
+        await self._expect_outcome(token, "rolled back")
+
+    async def _cancelled_session(self, token):
+        with anyio.move_on_after(random.uniform(0, 0.02)), suppress(trpc.RPCTimeout):
+            async with self._session(token, may_commit=False) as tally:
+                expect(await tally.wait(), "no answer")
 
     async def _large_array(self, token):
         array = _NOISE[token % 1000 : random.randrange(1 << 19, len(_NOISE))]

@@ -3,7 +3,8 @@
 python -m tests.soak.pool [--changes N] [--seed N] [--backend trio]
 
 Each change waits until the pool is whole again. Members write each call's number to a file as they
-begin it, so the ledger has the calls of members that were killed, too.
+begin it, so the ledger has the calls of members that were killed, too. Sessions
+write there as they open and as they close.
 """
 
 import argparse
@@ -14,7 +15,8 @@ import random
 import signal
 import sys
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import anyio
@@ -33,7 +35,7 @@ class Worker:
         self._ledger = os.open(f"{folder}/{os.getpid()}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 
     async def once(self, number, seconds):
-        os.write(self._ledger, b"%d\n" % number)
+        os.write(self._ledger, b"%d ran\n" % number)
         await anyio.sleep(seconds)
         return number
 
@@ -48,6 +50,26 @@ class Worker:
         yield await self.once(number, seconds)
         yield number
 
+    @trpc.session
+    async def session(self, number):
+        with self._audited(number):
+            yield {"again": self.again, "pid": os.getpid}
+
+    @trpc.session
+    def session_in_thread(self, number):
+        with self._audited(number):
+            yield {"again": self.again, "pid": os.getpid}
+
+    @contextmanager
+    def _audited(self, number):
+        os.write(self._ledger, b"%d opened\n" % number)
+        try:
+            yield
+        except trpc.RPCCancelled:
+            os.write(self._ledger, b"%d undone\n" % number)
+            raise
+        os.write(self._ledger, b"%d committed\n" % number)
+
 
 class Soak:
     def __init__(self, pool, seed):
@@ -57,6 +79,7 @@ class Soak:
         self.problems = []
         self.killed = []
         self.succeeded, self.said_not_run = set(), set()
+        self.left_cleanly, self.committed = set(), set()
 
     async def keep_calling(self):
         for number in self.numbers:
@@ -78,6 +101,31 @@ class Soak:
                 if not method.startswith("again"):
                     self.succeeded.add(number)
 
+    async def keep_opening_sessions(self):
+        for number in self.numbers:
+            patience = self.random.choice([HANG, HANG, self.random.uniform(0, 0.05)])
+            try:
+                with anyio.move_on_after(patience) as scope, suppress(ZeroDivisionError):
+                    await self._use_session(number)
+            except trpc.RPCError as error:
+                self.counts["sessions lost with a killed member"] += 1
+                if "SIGKILL" not in str(error):
+                    self.problems.append(f"session {number} failed: {error!r}")
+            if scope.cancelled_caught and patience == HANG:
+                self.problems.append(f"session {number} hung")
+
+    async def _use_session(self, number):
+        async with self.pool[self.random.choice(["session", "session_in_thread"])](number) as state:
+            pid = await state.pid()
+            await state.again(number, self.random.uniform(0, 0.1))
+            if await state.pid() != pid:
+                self.problems.append(f"session {number} moved")
+            if self.random.random() < 0.2:
+                raise ZeroDivisionError
+            self.left_cleanly.add(number)
+        self.committed.add(number)
+        self.counts["sessions committed"] += 1
+
     async def change(self):
         kind = self.random.choice(["kills", "kills", "kills", "rolls", "resizes", "resizes"])
         self.counts[kind] += 1
@@ -98,12 +146,27 @@ class Soak:
     def audit(self, folder):
         ledgers = list(Path(folder).iterdir())
         self.counts["processes"] = len(ledgers)
-        runs = Counter(int(line) for ledger in ledgers for line in ledger.read_text().split())
+        runs, sessions, were_killed = Counter(), defaultdict(list), set()
+        for ledger in ledgers:
+            for number, what in map(str.split, ledger.read_text().splitlines()):
+                if what == "ran":
+                    runs[int(number)] += 1
+                    continue
+                sessions[int(number)].append(what)
+                if int(ledger.name) in self.killed:
+                    were_killed.add(int(number))
+        commits, undone, unclosed = (
+            {number for number, steps in sessions.items() if steps == ["opened", *end]}
+            for end in (["committed"], ["undone"], [])
+        )
         children = {str(child.pid) for child in psutil.Process().children()}
         for problem, culprits in {
             "ran twice": [number for number, times in runs.items() if times > 1],
             "succeeded and never ran": self.succeeded - runs.keys(),
             "ran and was said not to have": self.said_not_run & runs.keys(),
+            "not closed once": sessions.keys() - commits - undone - (unclosed & were_killed),
+            "committed without a clean exit": commits - self.left_cleanly,
+            "said to have committed, and did not": self.committed - commits,
             "processes left": children & {ledger.name for ledger in ledgers},
         }.items():
             if culprits:
@@ -118,6 +181,8 @@ async def soak(changes, seed):
             async with anyio.create_task_group() as tasks:
                 for _ in range(CALLERS):
                     tasks.start_soon(run.keep_calling)
+                for _ in range(CALLERS // 3):
+                    tasks.start_soon(run.keep_opening_sessions)
                 for _ in range(changes):
                     await run.change()
                 tasks.cancel_scope.cancel()

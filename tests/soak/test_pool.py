@@ -8,3 +8,4 @@ def test_a_short_soak_of_a_pool_finds_no_problem():
     assert run.problems == []
     assert run.counts["kills"]
     assert run.counts["calls answered"]
+    assert run.counts["sessions committed"]

@@ -1,0 +1,71 @@
+"""A quick batch of schedules with sessions, and proof that the checks catch a broken product."""
+
+import pytest
+
+from trpc._runtime import Line
+from trpc._server.end import ServerEnd
+from trpc._server.session import ServedSession
+
+from . import check, plan, play, simulate
+
+
+def test_a_batch_of_schedules_keeps_every_promise():
+    sessions = [session for seed in range(200) for session in simulate(seed).calls]
+    assert {session.outcome for session in sessions} >= {"result", "error", "cancelled"}
+    left_as_it_opened = [s for s in sessions if s.openings and not s.was_entered]
+    assert len(left_as_it_opened) > 10
+
+
+def test_a_seed_replays_its_run_exactly():
+    def trace(seed):
+        return [(session.outcome, session.openings) for session in simulate(seed).calls]
+
+    assert [trace(seed) for seed in range(15)] == [trace(seed) for seed in range(15)]
+
+
+def always_commit(self, is_clean, on_leave=ServedSession.on_leave):
+    on_leave(self, True)
+
+
+def join_no_call(self):
+    self._cancel_calls(but_one_way=False)
+    return True
+
+
+def let_all_go_first(self, place):
+    return True
+
+
+def never_resume_a_plain_generator(self, manager, context, error, leave=ServedSession._exit_plain):
+    return leave(self, manager, context, error or GeneratorExit())
+
+
+def serve_any_connection(self, arrival, within, admit=ServerEnd._admit):
+    sessions = (c for c in self._all_calls if isinstance(c, ServedSession) and c.yielded)
+    return admit(self, arrival, within or next(sessions, None))
+
+
+SABOTAGES = [
+    (ServedSession, "on_leave", always_commit, "commit"),
+    (ServedSession, "_is_idle", join_no_call, "calls end first"),
+    (Line, "is_first", let_all_go_first, "in order"),
+    (ServedSession, "_exit_plain", never_resume_a_plain_generator, "clean exit"),
+    (ServerEnd, "_admit", serve_any_connection, "private"),
+]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "sabotage", "promise"), SABOTAGES, ids=[s[2].__name__ for s in SABOTAGES]
+)
+def test_a_broken_promise_is_caught(monkeypatch, owner, name, sabotage, promise):
+    def broken_promises(seed):
+        schedule = plan(seed)
+        ledger = play(schedule)
+        check(schedule, ledger)
+        return {violation.promise for violation in ledger.violations}
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, sabotage)
+        seed = next((seed for seed in range(500) if promise in broken_promises(seed)), None)
+        assert seed is not None
+    assert not broken_promises(seed)
