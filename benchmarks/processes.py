@@ -1,4 +1,4 @@
-"""Pools, groups, maps, frames and batches, beside Ray, Ray Serve, Monarch and ProcessPoolExecutor.
+"""Pools, groups, maps, sessions, frames and batches, beside Ray, Monarch and ProcessPoolExecutor.
 
 python -m benchmarks.processes [--workloads NAME ...] [--seconds S] [--repeats N]
 
@@ -62,6 +62,12 @@ class Napper:
         return value
 
 
+class Opener(Echo):
+    @trpc.session
+    async def open(self) -> AsyncIterator[Echo]:
+        yield Echo()
+
+
 class Embedder:
     def __init__(self) -> None:
         from transformers import AutoModel, AutoTokenizer
@@ -113,6 +119,22 @@ def blocking(call: Callable[[], object], operations: int = 1) -> Work:
 async def trpc_calls(block: Any, method: str, count: int = 1) -> AsyncIterator[Work]:
     async with block() as client:
         yield callers(count, partial(client[method], SMALL))
+
+
+@asynccontextmanager
+async def trpc_session_calls() -> AsyncIterator[Work]:
+    async with trpc.spawn(Opener) as client, client.open() as session:
+        yield callers(1, partial(session["echo"], SMALL))
+
+
+@asynccontextmanager
+async def trpc_sessions() -> AsyncIterator[Work]:
+    async def open_and_close() -> None:
+        async with client.open():
+            pass
+
+    async with trpc.spawn(Opener) as client:
+        yield callers(1, open_and_close)
 
 
 def large_array() -> Any:
@@ -377,6 +399,8 @@ SUBJECTS = {
     "plain": partial(trpc_calls, lambda: trpc.spawn(Echo), "echo"),
     "pool of one": partial(trpc_calls, pool_of(1), "echo"),
     "pool of two": partial(trpc_calls, pool_of(2), "echo"),
+    "call in a session": trpc_session_calls,
+    "open and close": trpc_sessions,
     "trpc pool": partial(trpc_calls, pool_of(2), "echo", IN_FLIGHT),
     "ActorPool": ray_actor_pool_as_documented,
     "ActorPool, 64 in flight": ray_actor_pool,
@@ -423,6 +447,10 @@ WORKLOADS = {
     ],
     "waiting": [
         Target(f"100,000 {end}", (f"10,000 {end}",), 1 / 1.15) for end in ("served", "cancelled")
+    ],
+    "sessions": [
+        Target("call in a session", ("plain",), 1 / 1.1),
+        Target("open and close", ("plain",), 1 / 2.5),
     ],
     "map": [
         Target(ours, (other,), times)
