@@ -23,6 +23,7 @@ nav:
   - first-steps.md
   - How to use the framework:
       - how-to/streams.md
+      - how-to/sessions.md
       - how-to/own-types.md
       - how-to/threads-and-notebooks.md
       - how-to/spawn.md
