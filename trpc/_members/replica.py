@@ -112,11 +112,13 @@ class Replica:
             self.channel.changed.notify()
 
     def is_stuck(self) -> bool:
-        """Whether every thread is held by a call that was cancelled."""
+        """Whether every thread that our calls may use is held by a call that was cancelled."""
         if (end := self.channel.end) is None:
             return False
+        threads, limits = end.session.offer.threads, end.session.limits
+        usable = min(threads, self._max_calls, limits.max_calls, limits.max_in_flight)
         # A member cannot report a thread that holds the GIL, so our own count matters too.
-        return max(end.session.held_threads, self._abandoned_threads) >= end.session.offer.threads
+        return end.session.held_threads >= threads or self._abandoned_threads >= usable
 
     def silent_for(self, now: float) -> float:
         end = self.channel.end

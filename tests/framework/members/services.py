@@ -177,8 +177,10 @@ class Threaded(Replica):
         self._released.wait()
         return os.getpid()
 
-    def hold_with_the_gil(self):
-        ctypes.PyDLL(None).pause()
+    def hold_with_the_gil(self, fifo):
+        libc = ctypes.PyDLL(None)
+        libc.close(libc.open(fifo.encode(), os.O_WRONLY))
+        libc.pause()
 
     @trpc.batched(max_size=2, max_wait=0)
     def hold_batch(self, items):

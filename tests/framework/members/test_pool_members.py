@@ -1,5 +1,6 @@
 """A pool's members: how they are prepared, retired and replaced, and what they say of it."""
 
+import os
 import threading
 
 import anyio
@@ -16,15 +17,32 @@ from .services import Replica, Threaded, fails_in_its_teardown, is_gone, until
 HASTY = {"thread_timeout": 0, "close_timeout": 0.1, "grace": 0}
 
 
-@pytest.mark.parametrize("method", ["hold", "hold_with_the_gil", "hold_batch"])
-async def test_a_stuck_member_gets_no_plain_calls_and_is_replaced(method, caplog, monkeypatch):
+@pytest.mark.parametrize(
+    ("method", "limit"),
+    [
+        ("hold", "num_workers"),
+        ("hold", "max_per_member"),
+        ("hold_with_the_gil", "num_workers"),
+        ("hold_batch", "num_workers"),
+    ],
+)
+async def test_a_stuck_member_gets_no_plain_calls_and_is_replaced(
+    method, limit, caplog, monkeypatch, tmp_path
+):
     monkeypatch.setattr("trpc._spawn.reports._LEEWAY", 0)
-    async with trpc.pool(Threaded, 1, num_workers=1, stuck_timeout=0.2, **HASTY) as pool:
+    async with trpc.pool(Threaded, 1, stuck_timeout=0.2, **{limit: 1}, **HASTY) as pool:
         [old] = members = trpc.members(pool)
-        call = pool[method](*[1] * (method == "hold_batch"))
-        await error_of(call.remote_async(timeout=0.2), trpc.RPCTimeout)
-        if method == "hold_batch":  # its caller leaves at once, and the member's report follows
-            await pool.saw("holding")
+        os.mkfifo(sign := tmp_path / "sign")
+        call = pool[method](*[str(sign)] * (method != "hold"))
+        async with anyio.create_task_group() as tasks:
+            Outcomes(tasks).start(call)
+            if method == "hold_with_the_gil":
+                with anyio.fail_after(PATIENCE):  # it can answer nothing any more
+                    await anyio.to_thread.run_sync(sign.read_text, abandon_on_cancel=True)
+            else:
+                await old.client.saw("holding")
+            tasks.cancel_scope.cancel()
+        await until(members, lambda: old.state != "ready")
         assert await pool.plain_pid().remote_async(PATIENCE) != old.pid
         await until(members, lambda: old.state == "stopped")
         assert is_gone(old.pid)

@@ -261,7 +261,9 @@ class _World:
         dispatch, living = members._owner.dispatch, self._place.living()
         ledger.expect(not dispatch.seats and not dispatch.queue.size, "nothing left", "a seat")
         held = Counter(run.life for call in ledger.calls for run in call.runs if run.how is None)
-        is_stuck = schedule.server_options["num_workers"] in held.values()
+        limits = "num_workers", "max_per_member", "max_calls", "max_in_flight"
+        options = schedule.options | schedule.server_options
+        is_stuck = min(options.get(name, math.inf) for name in limits) in held.values()
         ledger.expect(not is_stuck, "recovers", "a stuck member is not replaced")
         running = held.total()
         load = sum(replica.load for replica in dispatch.queue.rotation)
