@@ -127,6 +127,7 @@ def _everyday_values():
     for item in (1, 1000, -1, 0.5, "a", [1000], (1000, "a"), {"a": 1000}, Point(1000), Colour.RED):
         yield [item] * 16
     yield [{"a": 1000}, {"b": 1000}] * 32
+    yield {str(n): np.ones((1, 1 + n % 2), "f2") for n in range(16)}
 
 
 def _values():
@@ -240,7 +241,7 @@ def _conversations():
 
 
 def _records():
-    frame, offer, attach, give_back, retire, forget, attach_briefly = range(7)
+    frame, offer, attach, give_back, retire, forget, attach_briefly, offer_common = range(8)
 
     def write(*parts, descriptors=0):
         return ["write", list(parts), 0, descriptors]
@@ -251,6 +252,7 @@ def _records():
         write(b"b"),
         write(b"c"),
     ]
+    yield [write([offer_common, 5], [attach, 5], [frame, 1], b"a", descriptors=1)]
     yield [write([offer, 5], [attach, 5], [frame, 1], b"a", [forget, 5], descriptors=1)]
     yield [
         write([offer, 5], [attach_briefly, 5], [frame, 1], b"a", descriptors=1),

@@ -4,8 +4,8 @@ from .cbor import load_cbor
 from .decoder import Decoder, Received, pin_device
 from .encoder import Encoder
 from .exceptions import RemoteException
-from .parcel import Parcel, SharedBuffer
-from .recycling import Recycler, keep_freed_heap
+from .parcel import Parcel, SharedBuffer, keep_freed_heap
+from .recycling import Recycler
 from .registry import register
 from .signatures import Admitted
 from .unregistered import Unregistered

@@ -1,18 +1,20 @@
 """numpy's arrays, scalars, dtypes and results. Imported only once one is met."""
 
 import functools
+import math
 import sys
 import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from . import tags
-from .parcel import CHEAPER_TO_COPY, WORTH_KEEPING
+from .parcel import CHEAPER_TO_COPY, WORTH_KEEPING, keep_freed_heap
 from .tags import Unbuildable, Unsendable, expect
 
 # Arrays over a message's memory, by id: memory that they do not own, yet nobody else has.
@@ -20,6 +22,10 @@ _received: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _NUMERIC = {
     np.dtype(code).str: np.dtype(code) for code in "?" + np.typecodes["AllInteger"] + "efdFD"
 }
+_NUMERIC_NAMES = {dtype: name for name, dtype in _NUMERIC.items()}
+# Of the arrays that travel together. One byte names a layout, so a layout must not be costly.
+_MOST_LAYOUTS = 256
+_MOST_DIMENSIONS = 8
 _BYTE = np.dtype(np.uint8)
 _SCALAR_TYPES = {cls.__name__: cls for cls in np.sctypeDict.values()}
 
@@ -209,6 +215,52 @@ def rebuild(description: Any, item_size: int, shape: list[int], data: memoryview
     if len(data) >= WORTH_KEEPING:
         _received[id(root)] = root
     return root.view(dtype).reshape(shape)
+
+
+def take_apart_many(arrays: list[Any], room: int) -> tuple[list[Any], bytes, bytes] | None:
+    """For small numeric arrays: their distinct layouts, the number of each one's, and their bytes.
+
+    None if some array is not fit for that. Each owns its memory, so no two are views of the same.
+    """
+    if type(arrays[0]) is not np.ndarray or arrays[0].nbytes >= WORTH_KEEPING:
+        return None
+    traits = [*map(attrgetter("dtype", "shape", "flags.owndata", "flags.c_contiguous"), arrays)]
+    numbers = {each: number for number, each in enumerate(dict.fromkeys(traits))}
+    if len(numbers) > _MOST_LAYOUTS:
+        return None
+    layouts, sizes = [], []
+    for dtype, shape, *flags in numbers:
+        sizes.append(size := math.prod(shape) * dtype.itemsize)
+        is_small = 0 < size < WORTH_KEEPING and len(shape) <= _MOST_DIMENSIONS
+        if not (is_small and all(flags) and dtype in _NUMERIC_NAMES):
+            return None
+        layouts.append([_NUMERIC_NAMES[dtype], [*shape]])
+    order = bytes(map(numbers.__getitem__, traits))
+    if sum(map(sizes.__getitem__, order)) > room:
+        return None
+    keep_freed_heap()
+    return layouts, order, b"".join(arrays)
+
+
+def rebuild_many(layouts: list[Any], order: bytes, data: memoryview) -> list[Any]:
+    """Each is a copy, so that to keep one is not to keep them all."""
+    if len(layouts) > _MOST_LAYOUTS:
+        raise ValueError("packed arrays have too many layouts")
+    known = []
+    for layout in layouts:
+        name, shape = expect(list, layout)
+        if expect(str, name) not in _NUMERIC or len(expect(list, shape)) > _MOST_DIMENSIONS:
+            raise ValueError("packed arrays have a layout that they may not")
+        if not all(0 < expect(int, count) <= len(data) for count in shape):
+            raise ValueError("a packed array is empty, or larger than the buffer")
+        known.append((tuple(shape), _NUMERIC[name], math.prod(shape) * _NUMERIC[name].itemsize))
+    if max(order, default=0) >= len(known) or sum(known[n][2] for n in order) != len(data):
+        raise ValueError("packed arrays and their buffer disagree")
+    arrays, offset = [], 0
+    for shape, dtype, size in map(known.__getitem__, order):
+        arrays.append(np.ndarray(shape, dtype, data, offset).copy())
+        offset += size
+    return arrays
 
 
 def take_apart_other(value: Any) -> tuple[int, list[Any]] | None:

@@ -10,7 +10,7 @@ import math
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from itertools import takewhile
+from itertools import repeat, takewhile
 from types import MethodType
 from typing import Any
 
@@ -125,6 +125,18 @@ class _Reader(dict[int, TagDecoder]):
     def take_buffer(self, fields: Any, _immutable: bool) -> Any:
         array = self.take_array(fields, _immutable, may_be_tied=False)
         return libraries.load("buffers", "numpy").Buffer(array)
+
+    def take_arrays(self, parts: Any, _immutable: bool) -> list[Any] | dict[str, Any]:
+        keys, layouts, order, size = expect(list, parts)
+        library = libraries.load("arrays", "numpy")
+        arrays = library.rebuild_many(expect(list, layouts), expect(bytes, order), self._take(size))
+        self._arrays = self._arrays or []
+        self._arrays += zip(repeat(library), arrays)
+        if keys is None:
+            return arrays  # type: ignore[no-any-return]
+        if {*map(type, expect(list, keys))} != {str} or len({*keys}) != len(keys):
+            raise ValueError("the keys of packed arrays are not distinct texts")
+        return dict(zip(keys, arrays, strict=True))
 
     def take_tensor(self, fields: Any, _immutable: bool) -> Any:
         dtype, item_size, shape, buffer, requires_grad, is_parameter = expect(list, fields)[:6]
@@ -286,6 +298,7 @@ _OF_THE_PAYLOAD: dict[int, Callable[[_Reader, Any, bool], Any]] = {
     tags.BYTEARRAY: _Reader.take_bytearray,
     tags.ARRAY: _Reader.take_array,
     tags.ARRAY_SCALAR: _Reader.take_array_scalar,
+    tags.ARRAYS: _Reader.take_arrays,
     tags.BUFFER: _Reader.take_buffer,
     tags.TENSOR: _Reader.take_tensor,
     tags.TIED: _Reader.take_tied,

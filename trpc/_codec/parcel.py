@@ -1,5 +1,6 @@
 """An encoded value on its way out, which may still point into the sender's memory."""
 
+import functools
 import mmap
 import sys
 import zlib
@@ -7,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from .._errors import RPCEncodeError
-from .._limits import KIB, LARGE, MIB, WORTH_SHARING
+from .._limits import COPIED_AT_ONCE, KIB, LARGE, MIB, WORTH_SHARING
 
 # One slice takes well under a millisecond to copy, even onto fresh pages.
 _COPY_SLICE = 256 * KIB
@@ -89,6 +90,17 @@ def map_memory(size: int) -> mmap.mmap:
     return memory
 
 
+@functools.cache
+def keep_freed_heap() -> None:
+    """Have glibc's malloc use the memory of freed copies again, in place of fresh pages.
+
+    It hands freed memory back to the system once that comes to twice the largest piece that it has
+    ever freed. So free one large piece, as any program with large arrays soon does. This touches no
+    page, and changes nothing if the program has tuned malloc itself.
+    """
+    bytes(COPIED_AT_ONCE)
+
+
 def _huge_page_advice() -> int | None:
     advice: int | None = getattr(mmap, "MADV_HUGEPAGE", None)
     if advice is None:
@@ -118,16 +130,42 @@ def _copy_of(piece: Borrowed) -> memoryview:
     return copy
 
 
+def _slices(pieces: Sequence[memoryview | Borrowed], most: int) -> Iterator[memoryview]:
+    for piece in pieces:
+        for start in range(0, len(piece), most):
+            yield piece[start : start + most]
+
+
+def _copy_in_steps(sources: Iterator[memoryview], target: memoryview) -> Iterator[None]:
+    offset = paused_at = 0
+    for source in sources:
+        _copy(target[offset : offset + len(source)], source)
+        offset += len(source)
+        if offset - paused_at >= _COPY_SLICE:
+            paused_at = offset
+            yield
+
+
+def _report_end(steps: Iterator[None]) -> Iterator[bool]:
+    """False after each step, and then True for ever. If a step raises, it stops."""
+    for _ in steps:
+        yield False
+    while True:
+        yield True
+
+
 class Parcel:
     """A value's buffers (its data), followed by its CBOR (its body)."""
 
     __slots__ = (
         "_borrowed",
+        "_filling",
         "_locked",
         "_locks",
         "_pieces",
         "_size",
         "body",
+        "common",
         "data_size",
         "needs_device",
         "shared",
@@ -144,12 +182,15 @@ class Parcel:
         self.data_size = 0
         self.streams = streams or []
         self.shared: SharedBuffer | None = None
+        # Memory that several peers can read, if it goes to several. See `fill_common`.
+        self.common: SharedBuffer | None = None
         # Whether reading it would wait for a GPU, which an event loop must leave to a thread.
         self.needs_device = False
         self._pieces: list[memoryview | Borrowed] = []
         self._borrowed: list[Borrowed] = []
         self._locked: Sequence[Borrowed] = ()
         self._locks = 0
+        self._filling: Iterator[bool] | None = None
         for piece in pieces:
             self.data_size += len(piece)
             if isinstance(piece, bytearray):
@@ -221,19 +262,22 @@ class Parcel:
     def slices(self, most: int) -> Iterator[memoryview]:
         if self.needs_device:
             self.wait_for_device()
-        for piece in self._pieces:
-            for start in range(0, len(piece), most):
-                yield piece[start : start + most]
+        return _slices(self._pieces, most)
 
-    def copy_into(self, target: memoryview, step: int = _COPY_SLICE) -> Iterator[None]:
-        """Copy the whole parcel, pausing after every `step` bytes."""
-        offset = paused_at = 0
-        for source in self.slices(step):
-            _copy(target[offset : offset + len(source)], source)
-            offset += len(source)
-            if offset - paused_at >= step:
-                paused_at = offset
-                yield
+    def copy_into(self, target: memoryview) -> Iterator[None]:
+        """Copy the whole parcel, pausing every so often."""
+        return _copy_in_steps(self.slices(_COPY_SLICE), target)
+
+    def fill_common(self) -> bool:
+        """Copy a little more into `common`, and return whether it is complete.
+
+        Each connection that sends this parcel calls it, and goes on where another left off.
+        """
+        assert self.common is not None
+        self._filling = self._filling or _report_end(self.copy_into(self.common.view))
+        if (is_complete := next(self._filling, None)) is None:
+            raise BufferError("a value could not be read to its end")
+        return is_complete
 
     def copy_at_once(self, target: memoryview) -> None:
         if self.needs_device:
@@ -259,10 +303,12 @@ class Parcel:
             return
         if share and (self._size > LARGE or self.data_size >= WORTH_SHARING):
             self.shared = share(self._size)
-        if self.shared is not None or self._size > LARGE:
+        if self.shared is not None or self._size > COPIED_AT_ONCE:
             copy = allocate(self._size) if self.shared is None else self.shared.view[: self._size]
             self.copy_at_once(copy)
         else:
+            if self._size > LARGE:
+                keep_freed_heap()
             copy = memoryview(b"".join([piece[:] for piece in self._pieces]))
         self._pieces = [copy]
         self._borrowed = []

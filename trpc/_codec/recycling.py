@@ -9,11 +9,9 @@ Loans end on any thread, and also within the garbage collector, so nothing here 
 """
 
 import ctypes
-import functools
 import mmap
 import sys
 
-from .._limits import MIB
 from .parcel import map_memory
 
 _MOST_BLOCKS = 8
@@ -92,17 +90,6 @@ def lend_part(data: memoryview, start: int, size: int) -> memoryview | None:
     """A part of a payload's data that keeps no other part alive, if its memory is a recycler's."""
     loan = data.obj
     return loan.block.lend_part(start, size) if isinstance(loan, _Loan) else None
-
-
-@functools.cache
-def keep_freed_heap() -> None:
-    """Have glibc's malloc use the memory of chunks again, in place of fresh pages for each.
-
-    It hands freed memory back to the system once that comes to twice the largest piece that it has
-    ever freed. So free one large piece, as any program with large arrays soon does. This touches no
-    page, and changes nothing if the program has tuned malloc itself.
-    """
-    bytes(16 * MIB)
 
 
 class Recycler:

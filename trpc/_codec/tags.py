@@ -53,6 +53,8 @@ TORCH_RESULT = 57640
 GROUPS = 57641
 # An array or a tensor that has stood earlier in the value.
 TIED = 57642
+# A list or a dict of small numpy arrays, which share one buffer.
+ARRAYS = 57643
 BUFFER = 57650
 FRAME = 57651
 SERIES = 57652

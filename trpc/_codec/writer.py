@@ -12,7 +12,15 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .._limits import KIB, LARGE, MAX_CBOR_SIZE, MAX_STREAM_ARGUMENTS, WORTH_SHARING, Limits
+from .._limits import (
+    COPIED_AT_ONCE,
+    KIB,
+    LARGE,
+    MAX_CBOR_SIZE,
+    MAX_STREAM_ARGUMENTS,
+    WORTH_SHARING,
+    Limits,
+)
 from . import exceptions, packing, registry, standard, tags
 from .cbor import (
     ARRAY,
@@ -127,6 +135,8 @@ class Writer:
         pairs: Iterable[tuple[Any, Any]]
         if has_keys := type(container) is dict:
             major, items = MAP, container.copy()
+            if len(items) >= packing.SHORTEST and self._pack_dict_of_arrays(items, inner):
+                return
             pairs = items.items()
         else:
             if type(container) is not list:
@@ -309,8 +319,7 @@ class Writer:
             twin = 0
         else:
             if len(arrays) == 1:
-                first: Any = type(arrays[0])
-                self._numbers = {id(arrays[0]): 0, library_of(first).layout_of(arrays[0]): 0}
+                self._start_numbers(arrays)
             if (number := self._numbers.get(id(array))) is not None and arrays[number] is array:
                 self._write_tie(array, number, [])
                 return True
@@ -321,6 +330,12 @@ class Writer:
             self._write_tie(array, twin, library.flags_of(array))
         arrays.append(array)
         return is_tied
+
+    def _start_numbers(self, arrays: list[Any]) -> None:
+        self._numbers = {}
+        for first in arrays:
+            kind: Any = type(first)
+            self._numbers = {id(first): 0, library_of(kind).layout_of(first): 0}
 
     def _write_tie(self, array: Any, number: int, flags: list[bool]) -> None:
         """With `flags`, it is another object over that array's memory, and gets a number too."""
@@ -397,11 +412,49 @@ class Writer:
                 return self._pack_in_groups(items, depth)
             self._table(*table, depth)
         else:
+            if self._pack_arrays(items, None, depth):
+                return True
             entry = registry.find(kind) or self.rules.admitted.find(kind)
             if not (entry and entry.coder) or kind in _FIXED_FORMS:
                 return False
             self._records(entry.name, entry.coder, items, depth)
         self.packed_rows += len(items)
+        return True
+
+    def _pack_dict_of_arrays(self, mapping: dict[Any, Any], depth: int) -> bool:
+        if type(next(iter(mapping.values()))).__name__ != "ndarray" or not self.rules.may_pack:
+            return False
+        keys, values = [*mapping], [*mapping.values()]
+        if packing.kind_of_all(keys) is not str or packing.kind_of_all(values) is None:
+            return False
+        return self._pack_arrays(values, keys, depth)
+
+    def _pack_arrays(self, items: list[Any], keys: list[str] | None, depth: int) -> bool:
+        """Describe and copy small arrays together, unless one is tied to another."""
+        kind: Any = type(items[0])
+        take_apart_many = getattr(library_of(kind), "take_apart_many", None)
+        if take_apart_many is None or registry.find(kind) is not None:
+            return False
+        arrays = self._arrays or []
+        if len(arrays) <= 1:
+            self._start_numbers(arrays)
+        # The id of an array that owns its memory is also its layout.
+        numbers = {id(item): number for number, item in enumerate(items, len(arrays))}
+        if len(numbers) < len(items) or not self._numbers.keys().isdisjoint(numbers):
+            return False
+        if (parts := take_apart_many(items, COPIED_AT_ONCE - self.data_size)) is None:
+            return False
+        layouts, order, data = parts
+        self.tried_packing = True
+        self._arrays = arrays
+        arrays += items
+        self._numbers.update(numbers.items())
+        self._open(tags.ARRAYS, 4)
+        self.write(keys, depth - 1)
+        # The levels of the layouts are not the value's.
+        self.write(layouts, -4)
+        self._string(BYTES, order)
+        self.out += head(UNSIGNED, self._buffer(memoryview(data)))
         return True
 
     def _records(self, name: str, coder: Coder, items: list[Any], depth: int) -> None:

@@ -205,8 +205,13 @@ class Outbox:
 
     def _transfer(self, head: _Queued, parcel: Parcel) -> Iterator[None]:
         """Send a large payload ahead of its message, pausing wherever others must have a turn."""
-        shared = parcel.shared
-        if shared is None and (shared := self._carrier.share(len(parcel))) is not None:
+        shared: SharedBuffer | None
+        if parcel.common is not None and self._carrier.carries(shared := parcel.common):
+            while not parcel.fill_common():
+                self.copying = True
+                yield
+            yield from self._halt_if_torn(head, parcel)
+        elif (shared := parcel.shared) is None and (shared := self._carrier.share(len(parcel))):
             for _ in parcel.copy_into(shared.view):
                 self.copying = True
                 yield

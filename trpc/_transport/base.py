@@ -72,6 +72,10 @@ class Link(ABC):
         """Memory that can be attached to a frame, if there is any. Any thread may ask."""
         return None
 
+    def share_in_common(self, size: int) -> SharedBuffer | None:
+        """The same, for other links of this loop to carry too. No peer can write to it."""
+        return None
+
     def carries(self, shared: SharedBuffer) -> bool:
         return False
 

@@ -13,7 +13,7 @@ import sys
 
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
-_F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
+_F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW, _F_SEAL_FUTURE_WRITE = 1, 2, 4, 16
 _MAP_FIXED = 0x10
 _PROT_NONE, _READ_WRITE = 0, mmap.PROT_READ | mmap.PROT_WRITE
 _MREMAP_MAYMOVE, _MREMAP_FIXED = 1, 2
@@ -41,25 +41,30 @@ def create_sealed_memory(size: int) -> int:
     fd = _checked(_libc.memfd_create(b"trpc", _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
     try:
         os.ftruncate(fd, size)
-        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
+        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
     except OSError:
         os.close(fd)
         raise
     return fd
 
 
+def add_last_seal(fd: int, *, is_read_only: bool) -> None:
+    """With `is_read_only`, only the mappings that exist already can write to the file."""
+    fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SEAL | (_F_SEAL_FUTURE_WRITE if is_read_only else 0))
+
+
 def can_shrink(fd: int) -> bool:
     return not fcntl.fcntl(fd, _F_GET_SEALS) & _F_SEAL_SHRINK
 
 
-def map_shared(fd: int) -> mmap.mmap:
+def map_file(fd: int, *, is_private: bool = False) -> mmap.mmap:
     """All of a file, at no cost in descriptors.
 
     Before Python 3.13, `mmap.mmap(fd, ...)` keeps a duplicate of `fd` for as long as any array
     uses the memory. So the file is mapped over an anonymous mapping, whose object then unmaps it.
     """
     memory = mmap.mmap(-1, os.fstat(fd).st_size, flags=mmap.MAP_PRIVATE)
-    flags = mmap.MAP_SHARED | _MAP_FIXED
+    flags = (mmap.MAP_PRIVATE if is_private else mmap.MAP_SHARED) | _MAP_FIXED
     _checked(_libc.mmap(_address_of(memory), len(memory), _READ_WRITE, flags, fd, 0))
     return memory
 

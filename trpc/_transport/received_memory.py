@@ -4,6 +4,8 @@ Arrays are used in place, so a fork would share them with its parent. A mapping 
 all along would avoid that, but each write would copy a page, and the segment could not be reused.
 So there are two mappings. The second, private one is never touched until a fork, when it takes the
 place of the first. It shows the same bytes, and the sender never writes to that segment again.
+
+A segment that several processes have been given is mapped privately from the start.
 """
 
 import os
@@ -14,13 +16,17 @@ from . import linux
 
 
 class ReceivedMemory:
-    def __init__(self, fd: int) -> None:
-        self.memory = linux.map_shared(fd)
+    def __init__(self, fd: int, *, is_common: bool = False) -> None:
+        self.memory = linux.map_file(fd, is_private=is_common)
+        self.is_common = is_common
+        self.has_forked = False
+        self._unmap_spare = None
+        if is_common:
+            return
         # Made now, since it needs the descriptor, and to keep those would use them all up.
         self._spare = linux.map_spare(fd, len(self.memory))
         self._unmap_spare = weakref.finalize(self, linux.unmap, self._spare, len(self.memory))
         self._unmap_spare.atexit = False
-        self.is_private = False
 
     def begin_loan(self) -> None:
         """Arrays are about to be made of it."""
@@ -33,8 +39,8 @@ class ReceivedMemory:
 
     def make_private(self) -> None:
         with _lock:
-            self.is_private = True
-            if self._unmap_spare.detach():
+            self.has_forked = True
+            if self._unmap_spare is not None and self._unmap_spare.detach():
                 linux.move_spare(self._spare, self.memory)
 
 

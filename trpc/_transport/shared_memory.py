@@ -3,6 +3,10 @@
 Fresh pages cost several times as much as the copy onto them, which is why segments are kept. A
 segment is free, leased while a payload is copied onto it, or lent to the peer. The peer returns it
 when the last array over it has gone, or, if the payload was small, once it has copied that out.
+A *common* segment holds a payload for several links at once, such as those to a group's ranks.
+Their peers cannot write to it: each maps it privately. It stays leased from one link's pool until
+every link has had it back.
+
 All of this state belongs to the link's loop.
 """
 
@@ -42,16 +46,19 @@ class _State(Enum):
 
 
 class _Segment:
-    def __init__(self, number: int, size: int) -> None:
+    def __init__(self, number: int, size: int, is_common: bool) -> None:
         fd = linux.create_sealed_memory(size)
         try:
-            self.view = memoryview(linux.map_shared(fd))
+            self.view = memoryview(linux.map_file(fd))
+            linux.add_last_seal(fd, is_read_only=is_common)
         except OSError:
             os.close(fd)
             raise
         self.number = number
         self.size = size
-        self.fd: int | None = fd  # until the peer is given it
+        self.is_common = is_common
+        self.is_reusable = True  # false once a peer may read it for ever
+        self.fd: int | None = fd  # until the peer is given it, unless it is common
         self.state = _State.LEASED
         self.free_since = 0.0
 
@@ -63,6 +70,7 @@ class Lease:
         self.pool = pool
         # The peer copies a small payload out as it arrives.
         self.is_brief = size <= LARGE
+        self.is_common = segment.is_common
         self.segment: _Segment | None = segment
         self.view = segment.view
 
@@ -80,22 +88,23 @@ class Pool:
         self._budget = budget
         self._on_forget = on_forget
         self._segments: dict[int, _Segment] = {}
+        self._common_loans: dict[int, Lease] = {}
         self._numbers = count()
         self._is_trimming = False
         self._is_closed = False
 
-    def lease(self, size: int) -> Lease | None:
+    def lease(self, size: int, *, is_common: bool = False) -> Lease | None:
         """For any thread. A lock would do too, until a signal handler met it held."""
         if size <= LARGE and get_ident() != self.runtime.thread:
             return None  # for the loop to copy it once more costs less than to wait for the loop
-        return run_on_loop(self.runtime, partial(self._lease, size))
+        return run_on_loop(self.runtime, partial(self._lease, size, is_common))
 
-    def _lease(self, size: int) -> Lease | None:
+    def _lease(self, size: int, is_common: bool) -> Lease | None:
         if self._is_closed:
             return None
         free = sorted(self._free_segments(), key=lambda segment: segment.size)
         for segment in free:
-            if size <= segment.size <= 4 * size:
+            if size <= segment.size <= 4 * size and segment.is_common == is_common:
                 segment.state = _State.LEASED
                 return Lease(self, segment, size)
         if size <= LARGE and len(self._segments) >= MOST_SEGMENTS // 2:
@@ -108,13 +117,26 @@ class Pool:
                 return None
             self._forget(free.pop())
         try:
-            segment = _Segment(next(self._numbers), rounded)
+            segment = _Segment(next(self._numbers), rounded, is_common)
         except OSError as error:
             logger.debug("no shared memory (%s); sending through the socket", error)
             return None
         self._segments[segment.number] = segment
         self._budget.left -= rounded
         return Lease(self, segment, size)
+
+    def can_lend(self, lease: Lease) -> bool:
+        if lease.is_common:  # its pool's link may have closed, and its descriptor with it
+            return not self._is_closed and not lease.pool._is_closed
+        return lease.pool is self
+
+    def lend_common(self, lease: Lease) -> tuple[int, int]:
+        """A number for this loan, and a descriptor to pass on and close."""
+        assert lease.segment is not None
+        assert lease.segment.fd is not None
+        fd = os.dup(lease.segment.fd)
+        self._common_loans[number := next(self._numbers)] = lease
+        return number, fd
 
     def lend(self, lease: Lease) -> tuple[int, int | None]:
         """The segment's number and, the first time, a descriptor to pass on and close."""
@@ -125,16 +147,21 @@ class Pool:
         return segment.number, fd
 
     def take_back(self, number: int, *, reusable: bool) -> None:
+        if (lease := self._common_loans.pop(number, None)) is not None:
+            assert lease.segment is not None
+            lease.segment.is_reusable &= reusable
+            return
         segment = self._segments.get(number)
         if segment is None or segment.state is not _State.LENT:
             raise ProtocolError("a segment was returned that was not lent")
-        if reusable:
-            self.free(segment)
-        else:
-            self._forget(segment)
+        segment.is_reusable = reusable
+        self.free(segment)
 
     def free(self, segment: _Segment) -> None:
         if self._is_closed:
+            return
+        if not segment.is_reusable:
+            self._forget(segment)
             return
         segment.free_since = self.runtime.now()
         segment.state = _State.FREE
@@ -144,6 +171,8 @@ class Pool:
 
     def close(self) -> None:
         self._is_closed = True
+        for number in list(self._common_loans):
+            self.take_back(number, reusable=False)
         for segment in list(self._segments.values()):
             self._forget(segment)
 
@@ -175,10 +204,12 @@ class Mappings:
     """The receiver's side. `on_return(number, reusable)` comes when nothing refers to a loan."""
 
     def __init__(self, runtime: Runtime, on_return: Callable[[int, bool], None]) -> None:
-        self._report: Callable[[int, bool], None] | None = partial(runtime.post, on_return)
+        self._report: Callable[[int, bool], None] | None = partial(
+            runtime.post, self._end_loan, on_return
+        )
         self._segments: dict[int, ReceivedMemory] = {}
 
-    def add(self, number: int, fd: int) -> None:
+    def add(self, number: int, fd: int, *, is_common: bool = False) -> None:
         try:
             # The records that forget segments may lag behind their successors.
             if number in self._segments or len(self._segments) >= 4 * MOST_SEGMENTS:
@@ -186,7 +217,7 @@ class Mappings:
             # Reading a segment that its sender had shrunk would kill this process.
             if linux.can_shrink(fd):
                 raise ProtocolError("a segment of shared memory is not sealed")
-            self._segments[number] = ReceivedMemory(fd)
+            self._segments[number] = ReceivedMemory(fd, is_common=is_common)
         except (OSError, ValueError) as error:
             raise ProtocolError(f"a segment of shared memory cannot be mapped: {error}") from None
         finally:
@@ -212,6 +243,13 @@ class Mappings:
         # The finalizer of an array that a service keeps would keep that service, and so the array.
         self._report = None
 
+    def _end_loan(
+        self, on_return: Callable[[int, bool], None], number: int, reusable: bool
+    ) -> None:
+        if (segment := self._segments.get(number)) is not None and segment.is_common:
+            self.forget(number)  # and with it, whatever was written to this process's copy
+        on_return(number, reusable)
+
     def _segment(self, number: int) -> ReceivedMemory:
         if (segment := self._segments.get(number)) is None:
             raise ProtocolError("a frame names a segment that was never offered")
@@ -221,4 +259,4 @@ class Mappings:
         segment.end_loan()
         if os.getpid() == pid and (report := self._report) is not None:
             # After a fork the child may still hold the array, so the sender must not write to it.
-            report(number, not segment.is_private)
+            report(number, not segment.has_forked)

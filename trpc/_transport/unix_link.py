@@ -21,7 +21,7 @@ from .linux import open_pidfd
 from .shared_memory import Budget, Lease, Mappings, Pool
 from .stream_link import FRAME, HEADER, READ_SIZE, StreamLink
 
-_OFFER, _ATTACH, _RETURN, _RETIRE, _FORGET, _ATTACH_BRIEFLY = range(1, 7)
+_OFFER, _ATTACH, _RETURN, _RETIRE, _FORGET, _ATTACH_BRIEFLY, _OFFER_COMMON = range(1, 8)
 
 _SEND_BUFFER = 1024 * KIB
 _MOST_FDS = 4
@@ -56,23 +56,35 @@ class UnixLink(StreamLink):
     def share(self, size: int) -> SharedBuffer | None:
         return None if self._pool is None else self._pool.lease(size)
 
+    def share_in_common(self, size: int) -> SharedBuffer | None:
+        return None if self._pool is None else self._pool.lease(size, is_common=True)
+
     def carries(self, shared: SharedBuffer) -> bool:
-        return isinstance(shared, Lease) and shared.pool is self._pool
+        return isinstance(shared, Lease) and self._pool is not None and self._pool.can_lend(shared)
 
     def send(self, frame: bytes, attachment: SharedBuffer | None = None) -> None:
         header, self._held_returns = self._held_returns, b""
         if attachment is not None and not self.is_closed:
-            assert isinstance(attachment, Lease)
-            number, fd = attachment.pool.lend(attachment)
-            if fd is not None:
-                self._write(HEADER.pack(_OFFER, number), fd)
-            header += HEADER.pack(_ATTACH_BRIEFLY if attachment.is_brief else _ATTACH, number)
+            header += self._attach(attachment)
         header += HEADER.pack(FRAME, len(frame))
         if len(frame) <= 2 * READ_SIZE:
             self._write(header + frame)
         else:  # a second system call costs less than a copy onto fresh pages
             self._write(header)
             self._write(frame)
+
+    def _attach(self, lease: SharedBuffer) -> bytes:
+        """Returns the record that must come just before the frame."""
+        assert isinstance(lease, Lease)
+        assert self._pool is not None
+        if lease.is_common:
+            number, common_fd = self._pool.lend_common(lease)
+            self._write(HEADER.pack(_OFFER_COMMON, number), common_fd)
+            return HEADER.pack(_ATTACH, number)
+        number, fd = self._pool.lend(lease)
+        if fd is not None:
+            self._write(HEADER.pack(_OFFER, number), fd)
+        return HEADER.pack(_ATTACH_BRIEFLY if lease.is_brief else _ATTACH, number)
 
     def _start(self, nursery: Nursery) -> None:
         self._nursery = nursery
@@ -168,9 +180,9 @@ class UnixLink(StreamLink):
             self._pool.take_back(number, reusable=kind == _RETURN)
         elif kind == _FORGET:
             self._mappings.forget(number)
-        elif kind != _OFFER:
+        elif kind not in (_OFFER, _OFFER_COMMON):
             super()._on_other_record(kind, number)
         elif self._fds:
-            self._mappings.add(number, self._fds.popleft())
+            self._mappings.add(number, self._fds.popleft(), is_common=kind == _OFFER_COMMON)
         else:
             raise ProtocolError("a segment came without its descriptor; are too many files open?")

@@ -50,6 +50,7 @@ VALUES = {
         dt.datetime(2026, 1, 2, 3, tzinfo=zoneinfo.ZoneInfo("UTC")),
     ],
     "numpy": lambda: [np.array([[1, 2]], "<i2"), np.float32(1.5)],
+    "small arrays": lambda: {str(n): np.array([n], "<i2") for n in range(16)},
     "torch": tensor,
     "registered": lambda: Point(1, 2.0),
     "exception": lambda: KeyError("k"),

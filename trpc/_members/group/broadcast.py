@@ -12,6 +12,7 @@ from ..._client import Attempt, CallRequest, Channel, Encoded
 from ..._connection.failures import invites_retry
 from ..._connection.stream import Inlet
 from ..._errors import RPCError, RPCMethodNotFound, RPCRemoteError, RPCStreamingError
+from ..._limits import LARGE
 from ..._protocol import Mode
 from .ticket import Ticket
 
@@ -66,6 +67,7 @@ class Broadcast:
         """Call by call, or a small one might overtake a large one on some of the ranks."""
         self.ticket.has_begun = True
         for attempts in zip(*self.attempts, strict=True):
+            self._share_in_common(attempts[0].request.arguments)
             for channel, attempt in zip(self._channels, attempts, strict=True):
                 channel.submit(attempt)
             if not _are_sent(attempts):
@@ -155,6 +157,15 @@ class Broadcast:
             error = kind(f"{error}; other ranks have run the call, so do not simply retry", error)
             self._first_errors[index] = rank, error
         return error
+
+    def _share_in_common(self, arguments: Encoded) -> None:
+        """Have a large payload for all the ranks written once, where they can all read it."""
+        if arguments.size <= LARGE or len(arguments.payloads) > 1 or len(self._channels) == 1:
+            return
+        [parcel] = arguments.parcels
+        for channel in self._channels:
+            if parcel.common is None and channel.end is not None:
+                parcel.common = channel.end.link.share_in_common(len(parcel))
 
     def _was_left_out(self, attempt: Attempt) -> bool:
         """A rank says "queued" of a call that it answers without having put it in the batch."""
