@@ -71,6 +71,13 @@ def plan(seed):
         how = rng.choice(ways)
         return Step(method, how, ticks(), None if how == "one-way" else seldom(0.2, 3), None)
 
+    def add_steps(depth):
+        steps = [add_step(depth) for _ in range(rng.randrange(5 - depth))]
+        if rng.random() < 0.15:  # plain methods that have to wait for each other
+            place = rng.randint(0, len(steps))
+            steps[place:place] = [Step("function", "one-way", ticks(), None, None)] * 3
+        return tuple(steps)
+
     def add_session(depth):
         sessions[number := len(sessions)] = None
         sessions[number] = Session(
@@ -83,7 +90,7 @@ def plan(seed):
             deadline=seldom(0.1, 12),
             client_patience=seldom(0.15, 12),
             server_patience=seldom(0.15, 12),
-            steps=tuple(add_step(depth) for _ in range(rng.randrange(5 - depth))),
+            steps=add_steps(depth),
         )
         return number
 

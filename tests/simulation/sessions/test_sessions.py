@@ -32,8 +32,9 @@ def join_no_call(self):
     return True
 
 
-def let_all_go_first(self, place):
-    return True
+def jump_the_line(self, place, join=Line.join):
+    join(self, place)
+    self._places.move_to_end(place, last=False)
 
 
 def never_resume_a_plain_generator(self, manager, context, error, leave=ServedSession._exit_plain):
@@ -48,7 +49,7 @@ def serve_any_connection(self, arrival, within, admit=ServerEnd._admit):
 SABOTAGES = [
     (ServedSession, "on_leave", always_commit, "commit"),
     (ServedSession, "_is_idle", join_no_call, "calls end first"),
-    (Line, "is_first", let_all_go_first, "in order"),
+    (Line, "join", jump_the_line, "in order"),
     (ServedSession, "_exit_plain", never_resume_a_plain_generator, "clean exit"),
     (ServerEnd, "_admit", serve_any_connection, "private"),
 ]
