@@ -230,7 +230,7 @@ def _conversations():
             says(kinds.END, 0),
             says(kinds.GOODBYE, *failure),
         ],
-        [says(kinds.JOINED, "yes"), says(kinds.HELD, 1)],
+        [says(kinds.JOINED, "yes"), says(kinds.HELD, 1, ["method"])],
         [["enter", 0, False], opened(0), ["call within", 0, True], ["leave", 0, True], ack],
         [["enter", 0, False], opened(0), ["enter", 0, False], opened(1), says(kinds.END, 0)],
         [["enter", 0, False], ["cancel", 0, None], opened(0), says(kinds.ERROR, 0, *failure)],

@@ -13,10 +13,6 @@ streams and the blocking API are a plain client's, and only the encoded request 
 """
 
 from .group import each
-
-# isort: split
-# After the folder of the same name, or pyright takes `group` for that.
-from .blocks import group, members, pool
 from .member import Member
 from .view import Members
 

@@ -247,8 +247,7 @@ class Pool(Supervisor):
             keeper = self._keepers.get(member)
             if member in self._places and keeper and keeper.replica and keeper.replica.is_stuck():
                 logger.warning(
-                    "every thread of %s has been held for %g s by a call that was cancelled; "
-                    "replacing it",
+                    "%s has been stuck for %g s in calls that were cancelled; replacing it",
                     member._name,
                     self._policy.stuck_timeout,
                 )

@@ -92,9 +92,11 @@ class Replica:
 
     def count_blocked(self) -> int:
         """The calls that it has been sent, and that wait there for a thread that is stuck."""
-        if not self.is_stuck():
+        if (end := self.channel.end) is None or not self.is_stuck():
             return 0
         rooms = [seat.room for seat in self.seats if not seat.is_abandoned]
+        if not self._has_no_thread():
+            return sum(room in end.session.held_batches for room in rooms)
         return sum(room == _THREAD or isinstance(room, str) for room in rooms)
 
     def is_at_a_standstill(self) -> bool:
@@ -112,6 +114,11 @@ class Replica:
             self.channel.changed.notify()
 
     def is_stuck(self) -> bool:
+        """Whether some method cannot run until work that was cancelled has ended."""
+        end = self.channel.end
+        return self._has_no_thread() or (end is not None and bool(end.session.held_batches))
+
+    def _has_no_thread(self) -> bool:
         """Whether every thread that our calls may use is held by a call that was cancelled."""
         if (end := self.channel.end) is None:
             return False
@@ -134,7 +141,9 @@ class Replica:
             others = max(session.held_threads - self._abandoned_threads, 0)
             return _THREAD, session.offer.threads - others
         if method.kind == Kind.BATCHED:
-            is_blocked = session.held_threads >= session.offer.threads
+            is_blocked = (
+                session.held_threads >= session.offer.threads or name in session.held_batches
+            )
             return name, 0 if is_blocked else 2 * method.batch_size  # one runs, and one is next
         if method.kind == Kind.GENERATOR:
             return _STREAM_THREAD, session.offer.stream_threads

@@ -45,6 +45,8 @@ class ClientSession(Session):
         self.pings = self.pongs = 0
         #: The server's threads that run work for callers who have left. See `watch_threads`.
         self.held_threads = 0
+        #: The batched methods among that work. Their next batches have to wait for it.
+        self.held_batches: list[Any] = []
         #: The server's answer to `join_group`, once that has come.
         self.joined: str | None = None
         # Open sessions take no slot, or they could leave none for their own calls. With each, the
@@ -176,8 +178,8 @@ class ClientSession(Session):
         self.pongs += 1
         return events.Status()
 
-    def _on_held(self, count: int) -> Event:
-        self.held_threads = count
+    def _on_held(self, count: int, batches: list[Any]) -> Event:
+        self.held_threads, self.held_batches = count, batches
         return events.Status()
 
     def _on_joined(self, answer: str) -> Event:

@@ -66,7 +66,7 @@ FIELDS: dict[int, tuple[Any, ...]] = {
     OPENED: (int, dict | None),  # a session's id, its methods or None if it is a stream
     LEAVE: (int, bool),  # a session's id, whether its block was left cleanly
     WATCH: (),
-    HELD: (int,),  # how many threads run work that nobody waits for
+    HELD: (int, list),  # threads that run work that nobody waits for, the batched methods among it
     JOIN: (str,),  # a name that only this group has
     JOINED: (str,),  # one of `Joined`
 }

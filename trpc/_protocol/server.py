@@ -1,6 +1,6 @@
 """The serving end. It answers every call exactly once, even one that was cancelled."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from .._codec import Parcel
@@ -46,7 +46,7 @@ class ServerSession(Session):
         self._held_bytes = [0, 0]  # small, large
         self._has_announced_drain = False
         self._is_watched = self._has_asked_to_join = False
-        self._held_threads = 0
+        self._held_threads: tuple[int, Sequence[str]] = 0, ()
 
     def welcome(self, offer: Offer) -> None:
         self._greet(WELCOME, *offer.to_fields())
@@ -60,11 +60,11 @@ class ServerSession(Session):
         if id in self.calls:
             self.outbox.put([QUEUED, id, is_queued])
 
-    def report_held_threads(self, count: int) -> bool:
+    def report_held_threads(self, count: int, batches: Sequence[str] = ()) -> bool:
         """Returns whether there is a message to send. Only a client that has asked is told."""
-        self._held_threads = count
+        self._held_threads = count, batches
         if self._is_watched:
-            self.outbox.put([HELD, count])
+            self.outbox.put([HELD, count, [*batches]])
         return self._is_watched
 
     def answer_join(self, answer: str) -> None:
@@ -170,8 +170,8 @@ class ServerSession(Session):
 
     def _on_watch(self) -> None:
         self._is_watched = True
-        if self._held_threads:
-            self.report_held_threads(self._held_threads)
+        if self._held_threads[0]:
+            self.report_held_threads(*self._held_threads)
 
     def _on_leave(self, id: int, is_clean: bool) -> Event | None:
         return events.Leave(id, is_clean) if id in self._open_sessions else None

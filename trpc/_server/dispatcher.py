@@ -65,6 +65,16 @@ class Dispatcher:
         methods = {name: handler.method for name, handler in self.handlers.items()}
         return Offer(methods, self.settings.num_workers, self.settings.max_stream_threads)
 
+    def held_work(self) -> tuple[int, list[str]]:
+        """How many threads work for nobody, and which batched methods are among that work."""
+        functions = self.workers.held_batches()
+        batches = [
+            name
+            for name, handler in (self.handlers.items() if functions else ())
+            if handler.batching and getattr(handler.function, "__name__", None) in functions
+        ]
+        return self.workers.held_count, batches
+
     def not_found(self, method: str, offered: Iterable[str], place: str) -> Failure:
         nearest = get_close_matches(method, offered, 1)
         hint = f"; did you mean {nearest[0]!r}?" if nearest else ""

@@ -51,7 +51,7 @@ class ServerEnd(Connection[ServerSession]):
         return RPCCancelled(f"the client was dropped: {error}")
 
     def report_held_threads(self) -> None:
-        if self.session.report_held_threads(self._dispatcher.workers.held_count):
+        if self.session.report_held_threads(*self._dispatcher.held_work()):
             self.flush_soon()
 
     def on_event(self, event: events.Event) -> Awaitable[None] | None:

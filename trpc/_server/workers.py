@@ -71,6 +71,9 @@ class Workers:
     def held_count(self) -> int:
         return len(self._held)
 
+    def held_batches(self) -> set[str]:
+        return {name for job, name in self._batches.items() if job in self._held}
+
     def note_held(self, job: ThreadJob[Any]) -> None:
         """Nobody waits for this job any more. A thread cannot be interrupted, so it runs on."""
         if job in self._functions and job not in self._held:

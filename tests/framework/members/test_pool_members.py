@@ -46,7 +46,7 @@ async def test_a_stuck_member_gets_no_plain_calls_and_is_replaced(
         assert await pool.plain_pid().remote_async(PATIENCE) != old.pid
         await until(members, lambda: old.state == "stopped")
         assert is_gone(old.pid)
-    assert "every thread of member 0 of Threaded has been held for 0.2 s" in caplog.text
+    assert "member 0 of Threaded has been stuck for 0.2 s" in caplog.text
 
 
 async def test_a_stuck_server_that_is_not_ours_stays_and_gets_calls_once_it_is_free():
@@ -230,3 +230,20 @@ async def test_the_live_tasks_are_the_picture_and_none_outlives_the_pool(backend
     if backend == "asyncio":  # it does not record which task holds a block open
         seen, expected = (sorted(map(str.strip, each.splitlines())) for each in (seen, expected))
     assert seen == expected
+
+
+class Embedder:
+    @trpc.batched()
+    def pid(self, hangs):
+        if any(hangs):
+            threading.Event().wait()
+        return [os.getpid()] * len(hangs)
+
+
+async def test_a_member_whose_batch_is_stuck_gets_no_more_of_them_and_is_replaced():
+    async with trpc.pool(Embedder, 2, stuck_timeout=0.5, **HASTY) as pool:
+        members = trpc.members(pool)
+        first = {member.pid for member in members}
+        await error_of(pool.pid(True).remote_async(timeout=1), trpc.RPCTimeout)
+        await until(members, lambda: len(members) == 2 and {m.pid for m in members} != first)
+        assert len({await pool.pid(False) for _ in range(4)} - first) == 1
