@@ -239,6 +239,8 @@ class ZmqListener(Listener):
         if link is None:
             fd = None if self._binding is None else message.get(zmq.SRCFD)
             link = self._links[identity] = _RouterLink(self, identity, fd)
+            if self.address.startswith("tcp://"):
+                link.peer_address = message.get("Peer-Address").removeprefix("::ffff:")
             self._links_by_fd.setdefault(fd, set()).add(link)
             self._on_link(link)
         link.deliver(frame)
