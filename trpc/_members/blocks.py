@@ -13,7 +13,7 @@ from .._options import ClientSettings
 from .._runtime import Block, Nursery, interruptible, portable_context, run_in_thread
 from .._spawn import ChildOptions, make_plan
 from .._spawn.reports import first_of
-from .._transport import Address
+from .._transport import Address, check_settings
 from .group import Group, GroupByAddress, RankConnector
 from .keeper import Policy
 from .launcher import Connector, Env, Launcher, LocalLauncher, Place, Recipe
@@ -143,6 +143,8 @@ def pool(
         addresses = list(dict.fromkeys(str(Address.parse(address)) for address in factory))
         name = name or "servers"
         settings = ClientSettings.for_service(service, options)
+        for address in addresses:
+            check_settings(Address.parse(address), settings.transport, is_server=False)
         launcher = Connector(settings)
 
     def make_pool(nursery: Nursery, make_client: MakeClient) -> Pool:

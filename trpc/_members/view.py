@@ -8,7 +8,7 @@ from .._blocking.operation import operation
 from .._client.delegate import Delegate
 from .._limits import check_count, check_seconds
 from .._runtime import Runtime, protected, run_on_loop, runtime_for_task
-from .._transport import Address
+from .._transport import Address, check_settings
 from .member import Member
 from .pool import Pool
 from .supervisor import Supervisor
@@ -64,7 +64,8 @@ class Members(Sequence[Member]):
     def add(self, address: str) -> None:
         """Send calls to one more server, once it answers."""
         pool = self._pool_of_addresses("add")
-        run_on_loop(pool.runtime, partial(pool.add, str(Address.parse(address))))
+        check_settings(parsed := Address.parse(address), pool.settings.transport, is_server=False)
+        run_on_loop(pool.runtime, partial(pool.add, str(parsed)))
 
     def remove(self, address: str) -> None:
         """Send a server no more calls. It finishes those that it has."""
