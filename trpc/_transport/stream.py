@@ -24,7 +24,7 @@ L = TypeVar("L", bound=StreamLink)
 _ACCEPTS_PER_TURN = 32
 _PAUSE_AFTER_ACCEPT_FAILS = 0.5
 # A client that has had this long for its greeting may have to make room for another.
-_FAIR_GREETING_SECONDS = 0.25
+FAIR_GREETING_SECONDS = 0.5
 
 
 async def _proof_key(runtime: Runtime, settings: TransportSettings) -> bytes | None:
@@ -80,8 +80,8 @@ class StreamListener(Listener, Generic[L]):
     async def _make_room(self, error: OSError) -> None:
         """After a failed accept. Nothing says when to try again: the socket stays readable."""
         if error.errno in (errno.EMFILE, errno.ENFILE) and self._strangers:
-            await self._runtime.waiter().wait(_FAIR_GREETING_SECONDS)
-            cutoff = self._runtime.now() - _FAIR_GREETING_SECONDS
+            await self._runtime.waiter().wait(FAIR_GREETING_SECONDS)
+            cutoff = self._runtime.now() - FAIR_GREETING_SECONDS
             for link in [link for link, since in self._strangers.items() if since <= cutoff]:
                 del self._strangers[link]
                 link.end_stream(error)

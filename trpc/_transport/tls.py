@@ -4,10 +4,11 @@ import errno
 import os
 import socket
 import ssl
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import anyio
@@ -15,15 +16,15 @@ import anyio
 from .._errors import ProtocolError, RPCAuthError
 from .._limits import KIB
 from .._runtime import Runtime, run_in_thread
+from . import forks
 from .address import Address
 from .base import Link, TransportSettings
 from .greeting import Greeting
+from .handshakes import Handshakes
 from .stream import StreamDialer, StreamListener
 from .tls_link import TlsLink
 
-# A handshake that has begun takes about 50 KiB in OpenSSL, and keeps what the client has sent. So
-# both are bounded. The oldest handshake makes room: an honest one is over in a moment.
-_MOST_HANDSHAKES = 256
+# Ample for a chain of certificates. OpenSSL keeps what a client has sent until its handshake ends.
 _LONGEST_CLIENT_GREETING = 32 * KIB
 # Then the host's next address is tried, or the same one afresh.
 _LONGEST_CONNECT = 3.0
@@ -42,6 +43,8 @@ _ALERTS = {
 }
 _NOT_TLS = {"WRONG_VERSION_NUMBER", "HTTP_REQUEST", "UNKNOWN_PROTOCOL", "PACKET_LENGTH_TOO_LONG"}
 
+_loading_locks: dict[int, threading.Lock] = {}
+
 
 def check_context(address: Address, context: ssl.SSLContext | None, *, is_server: bool) -> None:
     if context is None:
@@ -53,6 +56,11 @@ def check_context(address: Address, context: ssl.SSLContext | None, *, is_server
         raise ValueError(
             f"the context for {address} is a client's; make a server's with "
             "ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)"
+        )
+    elif is_server and context.post_handshake_auth:
+        raise ValueError(
+            f"the context for {address} would not ask clients for their certificates; turn its "
+            "post_handshake_auth off"
         )
     elif not is_server and context.protocol == ssl.PROTOCOL_TLS_SERVER:
         raise ValueError(
@@ -90,7 +98,7 @@ class TlsListener(StreamListener[TlsLink]):
         assert settings.tls is not None
         self._context = settings.tls
         self._requires_certificate = settings.tls.verify_mode == ssl.CERT_REQUIRED
-        self._handshakes: dict[TlsLink, None] = {}  # oldest first
+        self._handshakes = Handshakes()
         # By the name that it was given, which is what clients will look for in its certificate.
         self.address = str(replace(self._binding.address, place=address.name or address.place))
 
@@ -101,29 +109,26 @@ class TlsListener(StreamListener[TlsLink]):
         return link
 
     async def _greet(self, link: TlsLink) -> None:
-        await link.read_ahead()  # a stranger that says nothing costs nothing in OpenSSL
-        if len(self._handshakes) >= _MOST_HANDSHAKES:
-            del self._handshakes[oldest := next(iter(self._handshakes))]
-            oldest.end_stream(ConnectionAbortedError("too many handshakes are under way"))
-        self._handshakes[link] = None
-        try:
+        await link.read_ahead(1)  # a stranger that says nothing takes no turn
+        async with self._handshakes.turn(self._runtime, link):
             with _explaining_refusals("server", "client"):
                 await link.shake_hands(self._context, None)
                 link.peer_certificate = link.certificate()
                 if self._requires_certificate and link.peer_certificate is None:
-                    raise RPCAuthError(
-                        "it was not asked for its certificate; turn post_handshake_auth off in "
-                        "the server's context"
-                    )
+                    raise RPCAuthError("it showed no certificate; has the context been changed?")
                 address = self._binding.address
                 await Greeting(link, address, self._key, link.channel_binding()).as_server()
-        finally:
-            self._handshakes.pop(link, None)
+
+
+def _default_context() -> ssl.SSLContext:
+    """Loading the system's roots takes tens of milliseconds and a megabyte, so clients share it."""
+    # A lock for each process, since a fork may come while another thread holds its parent's.
+    with _loading_locks.setdefault(forks.pid, threading.Lock()):
+        return _load_roots(os.getenv("SSL_CERT_FILE"), os.getenv("SSL_CERT_DIR"))
 
 
 @lru_cache(maxsize=1)
-def _default_context(*where_roots_are: str | None) -> ssl.SSLContext:
-    """Loading the system's roots takes tens of milliseconds and a megabyte, so clients share it."""
+def _load_roots(*where_they_are: str | None) -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
@@ -142,8 +147,7 @@ class TlsDialer(StreamDialer):
     ) -> Link:
         address = self._address
         if self._context is None:
-            load = partial(_default_context, *map(os.getenv, ("SSL_CERT_FILE", "SSL_CERT_DIR")))
-            self._context = await run_in_thread(runtime, "loading of certificates", load)
+            self._context = await run_in_thread(runtime, "loading of roots", _default_context)
         link = await self._reach(runtime)
         try:
             on_reached()

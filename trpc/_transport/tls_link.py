@@ -63,9 +63,9 @@ class TlsLink(StreamLink):
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _DISCARD_ON_CLOSE)
             raise OSError(errno.ECONNREFUSED, os.strerror(errno.ECONNREFUSED))
 
-    async def read_ahead(self) -> None:
+    async def read_ahead(self, most: int = _RECORD_SIZE) -> None:
         """Wait for more of the peer's handshake or greeting."""
-        data = await self._receive_from_socket(_RECORD_SIZE)
+        data = await self._receive_from_socket(most)
         self.greeting_allowance -= len(data)
         if self.greeting_allowance < 0:
             raise ProtocolError("the peer's TLS handshake is too long")
@@ -133,6 +133,12 @@ class TlsLink(StreamLink):
     def _start(self, nursery: Nursery) -> None:
         nursery.start(self.end_if_silent, "watcher of the network")
 
+    def _release(self) -> None:
+        super()._release()
+        # Now, and not when the garbage collector comes, which knows nothing of OpenSSL's memory.
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        vars(self).pop("_tls", None)
+
     def _advance_handshake(self) -> bool:
         """Returns whether it is over."""
         try:
@@ -158,7 +164,7 @@ class TlsLink(StreamLink):
         return self._runtime.checkpoint() if self._has_leftovers else self._readable.wait()
 
     def _read(self, arrivals: list[Arrival]) -> None:
-        if self._has_leftovers:
+        if self._has_leftovers and not self.is_closed:
             self._has_leftovers = False
         elif size := self._socket.recv_into(view := _scratch.view):
             self._incoming.write(view[:size])
