@@ -62,6 +62,8 @@ def resident_bytes(pid="self"):
 
 
 async def _serve(service, address, options):
+    if address.startswith("tls://"):  # see `default_certificate`
+        options["tls"] = trpc.read_tls(os.environ["TEST_CERTIFICATE"], server=True)
     async with trpc.serve(service, address, **options) as server:
         print(server.address, flush=True)
         await server.wait_closed()

@@ -2,11 +2,13 @@
 
 import os
 import socket
+import ssl
 import struct
 from collections import deque
 
 import cbor2
 
+from ..certificates import server_context
 from .watching import PATIENCE
 
 HELLO, WELCOME, GOODBYE, CALL, RESULT, ITEM, END, ERROR, CANCEL, CREDIT, ACK, BULK = range(12)
@@ -19,7 +21,7 @@ _ZMTP_LONG, _ZMTP_COMMAND = 2, 4
 
 def _locate(address):
     scheme, place = address.split("://")
-    if scheme != "tcp":
+    if scheme not in ("tcp", "tls"):
         return socket.AF_UNIX, place
     host, port = place.split(":")
     return socket.AF_INET, (host, int(port))
@@ -39,7 +41,7 @@ def listen(address):
     sock = socket.create_server(place, family=family)
     sock.settimeout(PATIENCE)
     if family == socket.AF_INET:
-        address = f"tcp://127.0.0.1:{sock.getsockname()[1]}"
+        address = f"{address[:3]}://127.0.0.1:{sock.getsockname()[1]}"
     return sock, address
 
 
@@ -74,15 +76,24 @@ def call(id, method, *args, mode=UNARY, streams=0, body=None, data_size=0):
     ]
 
 
+def _inside_tls(sock, is_server):
+    """See `default_certificate`."""
+    if is_server:
+        return server_context(os.environ["TEST_CERTIFICATE"]).wrap_socket(sock, server_side=True)
+    return ssl.create_default_context().wrap_socket(sock, server_hostname="127.0.0.1")
+
+
 class RawPeer:
     def __init__(self, address, accepted=None):
         self.socket = accepted or dial(address)
         self.socket.settimeout(PATIENCE)
-        self._is_unix = address.startswith("unix")
+        if address.startswith("tls"):
+            self.socket = _inside_tls(self.socket, accepted is not None)
+        self._is_stream = address.startswith(("unix", "tls"))
         self._input = self.socket.makefile("rb")
         self._messages = deque()
-        self._unread_opening = len(_UNIX_OPENING if self._is_unix else _ZMTP_OPENING)
-        if self._is_unix:
+        self._unread_opening = len(_UNIX_OPENING if self._is_stream else _ZMTP_OPENING)
+        if self._is_stream:
             self.socket.sendall(_UNIX_OPENING)
         else:
             ready = b"\x05READY\x0bSocket-Type\0\0\0\x06" + (b"ROUTER" if accepted else b"DEALER")
@@ -104,7 +115,7 @@ class RawPeer:
         if self._unread_opening:
             self._read(self._unread_opening)
             self._unread_opening = 0
-            if not self._is_unix:
+            if not self._is_stream:
                 self._read(self._read(2)[1])
 
     def greet(self, **limits):
@@ -121,7 +132,7 @@ class RawPeer:
         self.finish_opening()
         size = claimed_size or len(data)
         header = (
-            struct.pack(">II", 0, size) if self._is_unix else struct.pack(">BQ", _ZMTP_LONG, size)
+            struct.pack(">II", 0, size) if self._is_stream else struct.pack(">BQ", _ZMTP_LONG, size)
         )
         self.socket.sendall(header + data)
 
@@ -153,7 +164,7 @@ class RawPeer:
             return reason
 
     def _next_frame(self):
-        if self._is_unix:
+        if self._is_stream:
             return self._read(int.from_bytes(self._read(8)[4:]))
         while True:
             flags = self._read(1)[0]

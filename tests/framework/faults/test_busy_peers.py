@@ -24,14 +24,15 @@ def test_a_peer_that_holds_the_gil_past_the_heartbeat_is_not_dead(make_address, 
     """That blocks its loop too. All transports wait side by side."""
     options = {"heartbeat_timeout": HEARTBEAT}
     clients = []
-    for scheme, key in [("unix", None), ("ipc", None), ("tcp", None), ("tcp", "secret")]:
+    keyless = [(scheme, None) for scheme in ("unix", "ipc", "tcp", "tls")]
+    for scheme, key in [*keyless, ("tcp", "secret")]:
         server = processes.server(Subject, make_address(scheme), key=key, **options)
         clients.append(processes.enter_context(trpc.RPCClient(server.address, key, **options)))
     streams = [client.count().remote_streaming() for client in clients]
-    assert [next(stream)[0] for stream in streams] == [0] * 4
+    assert [next(stream)[0] for stream in streams] == [0] * 5
 
     calls = [client.hold_the_gil(1.6 * HEARTBEAT).remote_future() for client in clients]
-    assert [call.result(PATIENCE) for call in calls] == [None] * 4
+    assert [call.result(PATIENCE) for call in calls] == [None] * 5
     hold_the_gil(1.6 * HEARTBEAT)
 
     for client, stream in zip(clients, streams, strict=True):
@@ -49,7 +50,7 @@ def test_a_busy_server_is_not_taken_for_one_with_another_key(make_address, proce
             assert second.echo(1).remote() == 1
 
 
-@pytest.mark.parametrize("scheme", ["unix", "ipc", "tcp"])
+@pytest.mark.parametrize("scheme", ["unix", "ipc", "tcp", "tls"])
 async def test_a_transfer_longer_than_the_heartbeat_completes_with_small_calls_beside_it(
     scheme, make_address, processes
 ):
@@ -117,6 +118,7 @@ def _come_and_go(address, clients):
             peer.close()
 
 
+@pytest.mark.parametrize("remote_address", ["unix", "ipc", "tcp"], indirect=True)
 def test_ten_thousand_clients_connect_and_leave(remote_address, processes):
     """On ZeroMQ, that is also five times the events that freeze a monitor which nobody reads."""
     server = processes.server(Subject, remote_address)

@@ -10,7 +10,14 @@ import pytest
 import trpc
 
 from .subject import Subject
-from .watching import OTHER_BACKEND, PATIENCE, Outcomes, error_of, freeze, on_each_transport
+from .watching import (
+    OTHER_BACKEND,
+    PATIENCE,
+    Outcomes,
+    error_of,
+    freeze,
+    on_each_transport_of_a_child,
+)
 
 
 async def _first_refusal(client):
@@ -20,7 +27,7 @@ async def _first_refusal(client):
     return caught.value
 
 
-@on_each_transport
+@on_each_transport_of_a_child
 async def test_sigterm_with_a_grace_finishes_running_calls_and_refuses_new_ones(
     remote_address, backend
 ):
@@ -85,6 +92,7 @@ _CARELESS_PROGRAM = """
 """
 
 
+@pytest.mark.parametrize("remote_address", ["unix", "ipc", "tcp"], indirect=True)
 def test_a_program_that_closes_nothing_and_has_unsent_messages_exits_at_once(
     remote_address, make_address, processes
 ):

@@ -19,10 +19,12 @@ OTHER_BACKEND = {"trio": "asyncio", "asyncio": "trio"}
 
 # Processes are dear, so each transport gets one back end for the client and the other for the
 # server. ipc:// and tcp:// share their code, and unix:// runs both ways round.
+_PAIRS = [("unix", "trio"), ("unix", "asyncio"), ("ipc", "trio"), ("tcp", "asyncio")]
+on_each_transport_of_a_child = pytest.mark.parametrize(
+    ("remote_address", "backend"), _PAIRS, indirect=["remote_address"]
+)
 on_each_transport = pytest.mark.parametrize(
-    ("remote_address", "backend"),
-    [("unix", "trio"), ("unix", "asyncio"), ("ipc", "trio"), ("tcp", "asyncio")],
-    indirect=["remote_address"],
+    ("remote_address", "backend"), [*_PAIRS, ("tls", "trio")], indirect=["remote_address"]
 )
 
 
