@@ -51,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     where.add_argument("--model", metavar="NAME_OR_FOLDER", help=f"(default: {DEFAULT_MODEL})")
     where.add_argument("--connect", metavar="ADDRESS", help="of a running worker or router")
     options.add_key_option(parser)
+    options.add_tls_options(parser, "servers")
 
     add = parser.add_argument_group("sampling").add_argument
     add("--max-tokens", type=options.positive_int, metavar="N", help="(default: 256)")
@@ -66,6 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if (args.prompt is None) == (args.prompts is None):
         args.usage_error("give either a PROMPT or --prompts FILE")
+    options.check_tls_is_used(args, args.connect)
     if args.connect and (args.engine or args.ranks or options.engine_options(args)):
         args.usage_error("with --connect the engine is already running: leave out its options")
     if args.resume and args.output is None:
@@ -109,7 +111,7 @@ def _sampling(args: argparse.Namespace) -> dict[str, Any]:
 
 def _open_worker(args: argparse.Namespace) -> AbstractAsyncContextManager[Any]:
     if args.connect:
-        return trpc.connect(args.connect, key=trpc.read_key(args.key_file))
+        return trpc.connect(args.connect, **options.connect_options(args))
     model = options.chosen_model(args)
     say(f"Loading {args.engine if options.has_own_engine(args) else model}")
     return launch(model, ranks=args.ranks or 1, engine_options=options.engine_options(args))

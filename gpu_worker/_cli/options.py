@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import pkgutil
+import ssl
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -34,6 +35,39 @@ def add_key_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--key-file", metavar="FILE", help="holds the shared secret (default: $TRPC_KEY, if set)"
     )
+
+
+def add_tls_options(parser: argparse.ArgumentParser, trusted: str) -> None:
+    add = parser.add_argument_group("for tls:// addresses").add_argument
+    add("--tls-cert", metavar="FILE", help="this side's certificate, in PEM format")
+    add("--tls-key", metavar="FILE", help="its private key (default: in the same file)")
+    add("--tls-ca", metavar="FILE", help=f"the authorities whose certificates {trusted} must have")
+
+
+def is_tls(address: str | None) -> bool:
+    return address is not None and address.startswith("tls://")
+
+
+def check_tls_is_used(args: argparse.Namespace, *addresses: str | None) -> None:
+    """Or the user would take a plain connection for an encrypted one."""
+    if (args.tls_cert or args.tls_key or args.tls_ca) and not any(map(is_tls, addresses)):
+        args.usage_error("--tls-cert, --tls-key and --tls-ca are only for tls:// addresses")
+
+
+def server_tls(args: argparse.Namespace) -> ssl.SSLContext | None:
+    """The context for `--bind`."""
+    if not is_tls(args.bind):
+        return None
+    if args.tls_cert is None:
+        args.usage_error("--bind tls:// needs --tls-cert")
+    return trpc.read_tls(args.tls_cert, args.tls_key, args.tls_ca, server=True)
+
+
+def connect_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "key": trpc.read_key(args.key_file),
+        "tls": trpc.read_tls(args.tls_cert, args.tls_key, args.tls_ca, server=False),
+    }
 
 
 def add_grace_option(parser: argparse.ArgumentParser) -> None:

@@ -2,8 +2,10 @@
 
 import argparse
 import logging
+import ssl
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
+from typing import Any
 
 import anyio
 
@@ -42,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how long to wait for a worker that is still loading (default: %(default)g)",
     )
     options.add_key_option(parser)
+    options.add_tls_options(parser, "workers and callers")
     options.add_http_options(parser)
     add("--insecure", action="store_true", help="serve beyond loopback without a key")
     options.add_grace_option(parser)
@@ -53,11 +56,12 @@ def run(args: argparse.Namespace) -> int:
         args.usage_error("give --bind ADDRESS or --http HOST:PORT")
     if args.bind is None and not args.worker:
         args.usage_error("with no --bind nobody can call add_worker: give --worker ADDRESS")
+    options.check_tls_is_used(args, args.bind, *args.worker)
     front_ends = options.http_front_ends(args)
     logger = logging.getLogger("gpu_worker")
     logger.addHandler(_Remarks())
     logger.setLevel(logging.INFO)
-    anyio.run(_route, args, trpc.read_key(args.key_file), front_ends)
+    anyio.run(_route, args, options.server_tls(args), options.connect_options(args), front_ends)
     return 0
 
 
@@ -69,19 +73,23 @@ class _Remarks(logging.Handler):
 
 
 async def _route(
-    args: argparse.Namespace, key: bytes | None, front_ends: Sequence[Callable[[Router], FrontEnd]]
+    args: argparse.Namespace,
+    tls: ssl.SSLContext | None,
+    connect_options: dict[str, Any],
+    front_ends: Sequence[Callable[[Router], FrontEnd]],
 ) -> None:
     async with route(
         args.worker,
         cache_weight=args.cache_weight,
         allow_updates=args.allow_updates,
-        key=key,
         connect_timeout=args.connect_timeout,
+        **connect_options,
     ) as router:
         async with AsyncExitStack() as stack:
             servers: list[AnyServer] = []
             if args.bind is not None:
-                serving = trpc.serve(router, args.bind, key=key, insecure=args.insecure)
+                key = connect_options["key"]
+                serving = trpc.serve(router, args.bind, key=key, tls=tls, insecure=args.insecure)
                 servers.append(server := await stack.enter_async_context(serving))
                 router._attach(server)
             for front_end in front_ends:

@@ -20,8 +20,13 @@ from .terminal import say
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", nargs="?", metavar="MODEL", help="a Hugging Face model's name, or a folder")
-    add("--bind", metavar="ADDRESS", help="tcp://HOST:PORT, unix://PATH, ipc://PATH")
+    add(
+        "--bind",
+        metavar="ADDRESS",
+        help="tcp://HOST:PORT, tls://HOST:PORT, unix://PATH, ipc://PATH",
+    )
     options.add_key_option(parser)
+    options.add_tls_options(parser, "callers")
     options.add_http_options(parser)
     add("--dynamo", action="store_true", help="join NVIDIA Dynamo's fleet, by the DYN_* variables")
     add("--insecure", action="store_true", help="allow an address beyond loopback with no key")
@@ -64,12 +69,13 @@ def run(args: argparse.Namespace) -> int:
     if args.bind is None and args.http is None and not args.dynamo:
         args.usage_error("give --bind ADDRESS, --http HOST:PORT or --dynamo")
     _check_feeds(args)
+    options.check_tls_is_used(args, args.bind)
     front_ends = options.http_front_ends(args)
     if args.dynamo:
         from .._dynamo import DynamoServer
 
         front_ends.append(DynamoServer)
-    key = trpc.read_key(args.key_file)
+    key, tls = trpc.read_key(args.key_file), options.server_tls(args)
     name = args.engine if options.has_own_engine(args) else args.model
     settings = {
         "max_queued": args.max_queued,
@@ -88,6 +94,7 @@ def run(args: argparse.Namespace) -> int:
         worker,
         args.bind,
         key=key,
+        tls=tls,
         insecure=args.insecure,
         grace=args.grace,
         beside=partial(_feeds, args),

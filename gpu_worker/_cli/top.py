@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import anyio
 
@@ -26,15 +27,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--count", type=options.positive_int, metavar="N", help="exit after N updates")
     options.add_key_option(parser)
+    options.add_tls_options(parser, "servers")
 
 
 def run(args: argparse.Namespace) -> int:
-    anyio.run(_watch, args, trpc.read_key(args.key_file))
+    anyio.run(_watch, args, options.connect_options(args))
     return 0
 
 
-async def _watch(args: argparse.Namespace, key: bytes | None) -> None:
-    async with trpc.connect(args.address, key=key) as worker:
+async def _watch(args: argparse.Namespace, connect_options: dict[str, Any]) -> None:
+    async with trpc.connect(args.address, **connect_options) as worker:
         info = await worker.info()
         title = printable(f"{info.get('model', 'No model yet')} at {args.address}")
         view: WorkerView | FleetView

@@ -118,6 +118,8 @@ class RemoteWorker:
         }
 
     async def _keep_connected(self, connect_options: dict[str, Any]) -> None:
+        if not self.address.startswith("tls://"):  # a fleet may have workers of both kinds
+            connect_options = connect_options | {"tls": None}
         pause = _FIRST_PAUSE
         while True:
             try:

@@ -45,7 +45,9 @@ async def route(
     """Connect to `workers`, and yield a `Router` that knows what they hold.
 
     Call its methods directly, or hand it to `trpc.serve`. `connect_options`, such as `key`, go to
-    `trpc.connect`. A cached block outweighs `cache_weight` blocks of a worker's other work; by
+    `trpc.connect`; `tls` does so only for workers at tls:// addresses.
+
+    A cached block outweighs `cache_weight` blocks of a worker's other work; by
     default that follows from how hot its prefix is. A request under which more than
     `max_migrations` workers die is failed, in case it is the cause. `allow_updates=True` lets
     callers use `update_weights` and `reset_prefix_cache`.

@@ -103,6 +103,8 @@ def launch(
     `async with` gives its client and `with` a blocking one. Leaving the block ends every rank.
     `spawn_options` are further keywords for `trpc.spawn`, such as `grace` and `middleware`.
     """
+    if "tls" in options:
+        raise TypeError("launch cannot send its child a TLS context; use RpcWorker.main_task")
     name = "the worker" if options.get("ranks", 1) == 1 else f"rank 0 of {options['ranks']}"
     spawn_options = {"name": name, "grace": DEFAULT_GRACE, **(spawn_options or {})}
     if isinstance(model, type):

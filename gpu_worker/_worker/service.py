@@ -1,6 +1,7 @@
 """`RpcWorker`: the endpoints in front of an engine."""
 
 import dataclasses
+import ssl
 from collections.abc import AsyncIterator, Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -117,6 +118,7 @@ class RpcWorker(WorkerLife):
         rpc_addr: str,
         *,
         key: bytes | None = None,
+        tls: ssl.SSLContext | None = None,
         insecure: bool = False,
         grace: float = DEFAULT_GRACE,
         ranks: int | None = None,
@@ -127,7 +129,7 @@ class RpcWorker(WorkerLife):
         Returns after `shutdown`, or after SIGTERM and a drain. Raises what was fatal to the engine.
         """
         worker = cls(model, ranks=ranks_of_this_process(ranks), **options)
-        run_rank(worker, rpc_addr, key=key, insecure=insecure, grace=grace)
+        run_rank(worker, rpc_addr, key=key, tls=tls, insecure=insecure, grace=grace)
 
     def _adopt(self, loaded: LoadedEngine) -> None:
         self._loaded = loaded

@@ -88,7 +88,7 @@ async def serve_worker(
 async def _check_address(address: str, serve_options: dict[str, Any]) -> None:
     """A load can take minutes, so an address that trpc would refuse is reported before it."""
     trpc.serve({}, address, **serve_options)  # Never entered: this checks the form alone.
-    if address.startswith("tcp://"):
+    if address.startswith(("tcp://", "tls://")):
         # On a free port: the real one may have clients waiting, or a predecessor that drains.
         async with trpc.serve({}, f"{address.rpartition(':')[0]}:0", **serve_options):
             pass
