@@ -59,6 +59,9 @@ def _tapped(ledger):
         ledger.messages += [(now, link, *[*fields, None][:2]) for fields in unpack_frame(frame)[0]]
         send(link, frame, attachment)
 
+    def send_chunk(link, chunk):
+        send(link, bytes(chunk))  # it holds no messages
+
     def note_log(record):
         # The error of a handler whose caller has left: its own, or that of an item too large.
         planned = (Planned, GaveUp, trpc.RPCEncodeError)
@@ -71,7 +74,7 @@ def _tapped(ledger):
     logger = logging.getLogger("trpc")
     logger.addFilter(note_log)
     try:
-        with patch.object(_MemoryLink, "send", note_and_send):
+        with patch.multiple(_MemoryLink, send=note_and_send, send_borrowed=send_chunk):
             yield
     finally:
         logger.removeFilter(note_log)
