@@ -18,7 +18,10 @@ class ClientConnection:
 
     def __init__(self, client: Proxy) -> None:
         if not isinstance(channel := client._caller.destination, Channel):
-            raise TypeError(f"{channel.address} has many connections; see trpc.members(client)")
+            raise TypeError(
+                f"{channel.address} has many connections; take one with "
+                "trpc.connection(trpc.members(client)[0].client)"
+            )
         self._client = client
         self._channel = channel
 

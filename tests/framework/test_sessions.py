@@ -612,3 +612,123 @@ async def test_help_shows_the_signatures_of_what_it_yields():
                 for each in (transaction, inner):
                     assert str(inspect.signature(each.append)) == "(number, ballast=None)"
                     assert "append" in dir(each)
+
+
+async def test_generators_that_wait_for_a_lock_leave_a_thread_for_the_session_that_has_it(backend):
+    lock, journal = threading.Lock(), Journal()
+
+    @trpc.session
+    def locked():
+        with lock:
+            yield Transaction(journal)
+
+    async def use():
+        async with client.locked() as transaction:
+            await anyio.sleep(0.01)
+            journal.note(await transaction.append(1))
+
+    async with joined({"locked": locked}) as client:
+        with anyio.fail_after(20):
+            async with anyio.create_task_group() as tasks:
+                for _ in range(9):
+                    tasks.start_soon(use)
+    assert journal.entries == [None] * 9
+
+
+class Chat:
+    def __init__(self):
+        self._history = []
+
+    def say(self, word):
+        try:
+            while True:
+                yield word
+        finally:
+            time.sleep(0.02)
+            self._history.append(f"end of {word}")
+
+    async def say_async(self, word):
+        try:
+            while True:
+                yield word
+        finally:
+            with anyio.CancelScope(shield=True):
+                await anyio.sleep(0.02)
+            self._history.append(f"end of {word}")
+
+    def note(self, entry):
+        self._history.append(entry)
+        return self._history
+
+    def first(self, words):
+        return next(words)
+
+    async def first_async(self, words):
+        return await anext(words)
+
+    def time_out(self):
+        raise TimeoutError("the database is slow")
+
+    @trpc.session
+    def open(self):
+        try:
+            yield (chat := Chat())
+        finally:
+            time.sleep(0.1)
+            self._history += [*chat._history, "closed"]
+
+
+@pytest.mark.parametrize("method", ["say", "say_async"])
+async def test_a_closed_streams_cleanup_comes_before_the_next_call(method, backend):
+    async with joined(Chat()) as client, client.open() as chat:
+        async with chat[method]("a") as stream:
+            await anext(stream)
+        assert await chat.note("next") == ["end of a", "next"]
+
+
+async def test_a_map_over_a_plain_method_runs_in_the_order_of_its_items(backend):
+    async with joined(Chat()) as client, client.open() as chat:
+        for _ in range(8):
+            async with trpc.map(chat.note, range(5)) as results:
+                history = (await read_to_the_end(results))[-1]
+    assert history == [*range(5)] * 8
+
+
+async def test_one_plain_method_cannot_feed_another_and_is_told_so(backend):
+    async def words():
+        yield await chat.note("a")
+
+    async with joined(Chat()) as client, client.open() as chat:
+        for source in (chat.say("a"), chat.say("a").remote_streaming(), words()):
+            assert "would deadlock" in str(await error_of(chat.first(source), RuntimeError))
+            if isinstance(source, trpc.Stream):
+                source.close()
+        assert await chat.first_async(chat.say("b")) == "b"
+
+
+async def test_the_exit_waits_for_the_rollback_after_a_handlers_own_timeout():
+    async with joined(service := Chat()) as client:
+        with pytest.raises(TimeoutError, match="database"):
+            async with client.open() as chat:
+                await chat.time_out()
+        assert service._history == ["closed"]
+
+
+async def test_a_clients_timeout_does_not_cut_a_clean_exit_short(autojump_clock):
+    journal = Journal()
+
+    @trpc.session
+    async def begin():
+        with outcome_in(journal):
+            yield {"work": trio.sleep}
+
+    async with joined({"begin": begin}, timeout=1) as client, client.begin() as transaction:
+        await transaction.work(5).remote_async(**ONE_WAY)
+    assert journal.entries == ["committed"]
+
+
+async def test_a_method_that_is_no_session_cannot_be_entered():
+    async with joined(Chat()) as client:
+        assert "@trpc.session" in str(await error_of(client.note(1).__aenter__()))
+        with pytest.raises(TypeError, match="async with"), client.open():
+            pass

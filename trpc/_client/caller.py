@@ -169,6 +169,8 @@ class Caller:
         # A stream would outlive a one-way call's caller.
         streams = () if request.mode == Mode.ONE_WAY else self.stream_types
         encoded = self.destination.encode(method, values, streams)
+        if request.within is not None:
+            request.within.check_no_deadlock(method, encoded.streams)
         if encoded.streams:
             check_unspent(method, encoded.streams)
         return request.with_arguments(encoded)

@@ -144,7 +144,8 @@ class Channel(Destination):
 
     def refusal(self, request: CallRequest[Any]) -> MakeError | None:
         """A session's calls go on while its server drains."""
-        if (within := request.within) is None or not self.is_open:
+        within = request.within
+        if within is None or not (self.is_open or within.has_ended):
             return super().refusal(request)
         is_late = within.has_said_leave or (within.is_leaving and request.mode != Mode.ONE_WAY)
         return within.make_error if is_late or within.has_ended else None

@@ -26,7 +26,7 @@ from .._transport import Link
 from .attempt import Attempt, Backlog
 from .destination import MakeError
 from .request import Encoded
-from .session import OpenSession
+from .session import OpenSession, feeding
 from .spent import check_unspent, spend
 from .upload import Upload
 
@@ -127,6 +127,8 @@ class ClientEnd(Connection[ClientSession]):
         id = attempt.id
         if id not in self._attempts:
             return
+        if attempt.request.within is not None:
+            attempt.request.within.has_cancelled_call = True
         self.session.cancel(id)
         self.flush()  # now: a cancelled caller may go on to block the loop
         is_running = attempt.is_supervised and id in self.session.calls and not self.is_closed
@@ -311,6 +313,8 @@ class ClientEnd(Connection[ClientSession]):
             upload = Upload(self.runtime, outlet, source, partial(self._end_upload, attempt, id))
             run = partial(upload.run, request.streams_runtime, self._channel.linger)
             name, context = f"upload to {request.method!r}", request.arguments.context.copy()
+            if request.within is not None and request.within.is_plain(request.method):
+                context.run(feeding.set, request.within)
             self._uploads[id] = self.nursery.start(run, name, context)
 
     def _end_upload(self, attempt: Attempt, id: int, error: BaseException | None) -> None:

@@ -17,6 +17,8 @@ from .entering import begin_exit, end_exit
 from .remote_method import RemoteMethod
 from .verbs import CallBuilder
 
+_RETURNING = (Kind.FUNCTION, Kind.COROUTINE, Kind.BATCHED)
+
 
 class EnterableCall(CallBuilder):
     """Its block gives a stream or a session's client, whichever the server says the method is."""
@@ -40,6 +42,13 @@ class EnterableCall(CallBuilder):
         finally:
             stream.close()
 
+    def __enter__(self) -> Any:
+        self._guard = None
+        raise TypeError(f"an async client's call of {self._method!r} is entered with `async with`")
+
+    def __exit__(self, _type: object, error: BaseException | None, _trace: object) -> None:
+        """Python looks for this before it calls `__enter__`."""
+
     def _open(self) -> Stream[Any]:
         request = self._make(Mode.STREAM)._replace(is_entered=True)
         return self._caller.stream(request, is_implicit=False)
@@ -52,6 +61,11 @@ class EnterableCall(CallBuilder):
         if session is None and not stream._inlet.is_sent and self._is_of_a_session():
             stream.close()
             raise RPCStreamingError(f"the client's middleware did not let {self._method!r} open")
+        offer = self._caller.offer()
+        if (listed := offer and offer.methods.get(self._method)) and listed.kind in _RETURNING:
+            stream.close()
+            message = f"{self._method!r} is not a stream, and is not marked with @trpc.session"
+            raise RPCStreamingError(message, TypeError(message))
         self._stream = stream
         if session is None:
             return stream

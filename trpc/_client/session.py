@@ -4,11 +4,17 @@ To the rest of the client, a session is a stream with no items. It counts as sen
 has opened it, and it ends when the server's generator has.
 """
 
+from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from .._connection.base import Connection
+from .._connection.stream import Stream
 from .._errors import RPCCancelled, RPCConnectionLost, RPCError
-from .._protocol import ClientSession, Offer
+from .._protocol import ClientSession, Kind, Offer
+
+#: In the task or the thread of an upload: the session, if one of its plain methods reads it.
+feeding: "ContextVar[OpenSession | None]" = ContextVar("trpc.feeding", default=None)
 
 
 class OpenSession:
@@ -20,6 +26,8 @@ class OpenSession:
     has_said_leave = False
     #: Whether the server has said that the generator ended as it was asked to, with no error.
     is_confirmed = False
+    #: Whether one of its calls was given up. That one may be stuck, and the end waits for it.
+    has_cancelled_call = False
     _is_clean = False
     _error_class: type[RPCCancelled | RPCConnectionLost] = RPCCancelled
 
@@ -43,6 +51,22 @@ class OpenSession:
     def make_error(self, *, may_have_run: bool) -> RPCError:
         message = f"the session {self.method!r} has ended: {self._reason}"
         return self._error_class(message, may_have_run=may_have_run)
+
+    def is_plain(self, method: str) -> bool:
+        return self.offer.method(method).kind in (Kind.FUNCTION, Kind.GENERATOR)
+
+    def check_no_deadlock(self, method: str, streams: Sequence[Any]) -> None:
+        """A plain method that waits for an item keeps the session's other plain methods waiting."""
+        is_fed_by_us = feeding.get() is self or any(
+            getattr(stream._client, "within", None) is self and self.is_plain(stream._inlet.method)
+            for stream in streams
+            if isinstance(stream, Stream)
+        )
+        if is_fed_by_us and self.is_plain(method):
+            raise RuntimeError(
+                f"the call of {method!r} would deadlock: a session's plain methods run one at a "
+                "time, so one cannot feed another's stream argument; make either an `async def`"
+            )
 
     def on_end(self, error: BaseException | None) -> None:
         self.has_ended = True

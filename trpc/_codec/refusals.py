@@ -24,6 +24,8 @@ _LEAVE_OUT = "make it a functools.cached_property, which does not"
 def cure_for(value: Any) -> str:
     if hasattr(value, "__await__"):
         return "await it, and send its result"
+    if type(value).__module__.startswith(("trpc._client", "trpc._blocking")):
+        return "a client or a session belongs to its connection; send an address, or data"
     if isinstance(value, Generator) or hasattr(value, "__aiter__"):
         return "make a list of it; a method streams by using `yield` itself"
     for base in type(value).__mro__[1:]:
@@ -36,8 +38,12 @@ def cure_for(value: Any) -> str:
             return f"send {_PLAIN_FORMS[base.__name__]}, or admit it with trpc.register"
     if callable(value):
         return "send data instead: code never crosses the wire"
+    if type(value).__module__.startswith("pandas") and type(value).__name__.endswith("Dtype"):
+        return "send str() of it"
     if isinstance(value, memoryview):
         return "send bytes() of it"
+    if isinstance(value, tuple) and type(value).__module__.startswith("pandas."):
+        return "send tuple() of it, or use itertuples(name=None)"
     if registry.needs_no_coder(type(value)):
         return (
             "name it in an endpoint's annotations and give `connect` the service's class "

@@ -90,7 +90,12 @@ def to_error(failure: Failure, *, may_have_run: bool = True) -> RPCError:
         return RPCConnectionLost(message, cause, trace, may_have_run=may_have_run)
     if code == Code.OVERLOADED:
         return overloaded(message)
-    return remote_error(_ERRORS.get(code, RPCRemoteError), message, cause, trace)
+    error = remote_error(_ERRORS.get(code, RPCRemoteError), message, cause, trace)
+    if isinstance(cause, exceptions.RemoteException):
+        error.add_note(
+            f"To catch a {cause.type_name} by its class, trpc.register it on both sides."
+        )
+    return error
 
 
 def overloaded(message: str) -> RPCOverloaded:

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, NoReturn
@@ -57,6 +58,7 @@ class Calls:
         self._function = function
         self._return_exceptions = return_exceptions
         self._one_began = Condition()
+        self._starting: deque[tuple[Prepared, Outcome]] = deque()  # the window bounds it
 
     async def start_before_item_changes(self, item: Any) -> None:
         """A remote call has copied the item by then, and any other has run to its first wait."""
@@ -85,10 +87,13 @@ class Calls:
 
     def start(self, prepared: Prepared) -> Outcome:
         outcome = self._window.open()
-        self._nursery.start(partial(self._run, prepared, outcome), "call of a map")
+        self._starting.append((prepared, outcome))
+        self._nursery.start(self._run_next, "call of a map")
         return outcome
 
-    async def _run(self, prepared: Prepared, outcome: Outcome, task: Task) -> None:
+    async def _run_next(self, task: Task) -> None:
+        """Calls begin in the order of their items, although trio shuffles new tasks."""
+        prepared, outcome = self._starting.popleft()
         outcome.has_begun = True
         self._one_began.notify()
         try:

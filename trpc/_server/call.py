@@ -132,6 +132,7 @@ class _Session(Protocol):
     """What a call knows of the session whose method it runs."""
 
     order: Line
+    closing: "set[ServerCall]"
     lock: "threading.RLock"
 
     def running_batch(self) -> AbstractContextManager[None]: ...
@@ -237,6 +238,8 @@ class ServerCall:
         if self._take("cancel"):
             self.reason = self.reason or reason
             self._close_streams()
+            if self.within is not None and self.handler.is_stream:
+                self.within.closing.add(self)
             if self.task is not None:
                 self.task.cancel(self.dispatcher.settings.cancel_again_after)
 

@@ -33,6 +33,9 @@ class Dispatcher:
         self.batch_count = 0  # of the tasks that run a batch
         #: The one-way calls that wait until the server is below max_calls.
         self.waiting_for_place = Line()
+        #: How many plain sessions are being opened in threads, and those that wait to be.
+        self.opening = 0
+        self.waiting_to_open = Line()
         # These three are set at once by whoever stops the server, in any thread or in a signal
         # handler. So no call starts, or passes for finished, before the loop has acted on them.
         self.refusal: Failure | None = None  # the answer to every new call and client

@@ -8,7 +8,7 @@ caller's end and a shutdown only ask the task to do that, so that a rollback can
 import math
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import Context
 from functools import partial
@@ -55,6 +55,8 @@ class ServedSession(ServerCall):
         #: Its plain methods start in the order of their calls, and run one at a time.
         self.order = Line()
         self.lock = threading.RLock()
+        #: Streams whose readers have left, and whose generators are still to be closed.
+        self.closing: set[ServerCall] = set()
         self._changed = Condition()
 
     def find(self, method: str) -> Handler | None:
@@ -71,13 +73,28 @@ class ServedSession(ServerCall):
             self.order.join(place)
             is_first = partial(self.order.is_first, place)
             call.wait_for_place = partial(place.wait_for, is_first, self.dispatcher.runtime)
+        # A generator's cleanup comes before whatever its reader does next, as it would locally. But
+        # an `async def` may be what lets a plain generator's last step end.
+        earlier = [each for each in self.closing if call.place or not each.handler.is_threaded]
+        if earlier:
+            call.wait_for_place = partial(self._wait_for_cleanup, earlier, call.wait_for_place)
         return self._nursery
+
+    async def _wait_for_cleanup(
+        self, streams: list[ServerCall], wait_for_turn: Callable[[], Awaitable[object]] | None
+    ) -> None:
+        await self._changed.wait_for(
+            partial(self.closing.isdisjoint, streams), self.dispatcher.runtime
+        )
+        if wait_for_turn is not None:
+            await wait_for_turn()
 
     def forget(self, call: ServerCall) -> None:
         del self.calls[call]
         if call.place is not None:
             self.order.leave(call.place)
-        if self.yielded is None:
+        if self.yielded is None or call in self.closing:
+            self.closing.discard(call)
             self._changed.notify()
 
     @contextmanager
@@ -214,19 +231,38 @@ class ServedSession(ServerCall):
             return service
 
         try:
-            service = await self._invoke_in_thread(partial(context.run, enter))
+            service = await self._open_in_thread(partial(context.run, enter))
             self._end_turn()
             await self._serve(service, rollback)
         except BaseException as error:
-            thrown = rollback if is_cancellation(error) else error
-            try:
-                for job in self._jobs:  # a thread cannot be interrupted, so it may yet yield
-                    await job.see_through(self.dispatcher.runtime)
-            finally:  # on asyncio, a repeated cancellation is raised after that wait
-                if entered:
-                    await self._exit_plain(entered[0], context, thrown)
+            if entered:
+                thrown = rollback if is_cancellation(error) else error
+                await self._exit_plain(entered[0], context, thrown)
             raise
         await self._exit_plain(entered[0], context, None)
+
+    async def _open_in_thread(self, enter: Callable[[], Any]) -> Any:
+        """Generators that wait for a lock must leave a thread for the session that holds it."""
+        dispatcher, place = self.dispatcher, Condition()
+        line, most = dispatcher.waiting_to_open, max(dispatcher.settings.num_workers - 1, 1)
+        if self.within is None:
+            line.join(place)
+            try:
+                await place.wait_for(
+                    lambda: line.is_first(place) and dispatcher.opening < most, dispatcher.runtime
+                )
+            finally:
+                line.leave(place)
+        dispatcher.opening += 1
+        try:
+            return await self._invoke_in_thread(enter)
+        finally:
+            try:
+                for job in self._jobs:  # a thread cannot be interrupted, so it may yet yield
+                    await job.see_through(dispatcher.runtime)
+            finally:
+                dispatcher.opening -= 1
+                line.notify_first()
 
     def _end_turn(self) -> None:
         if self.within is not None and self.place is not None:
