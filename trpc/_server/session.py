@@ -157,8 +157,8 @@ class ServedSession(ServerCall):
             if error is not rollback:
                 raise
         except BaseExceptionGroup as group:  # from a task group around the `yield`
-            if _holds_others(group, rollback):
-                raise
+            if (others := _without(group, rollback)) is not None:
+                raise others from None
         finally:
             self._is_running, self._scope = False, None
             del rollback  # its traceback holds this frame
@@ -315,10 +315,8 @@ class ServedSession(ServerCall):
         self._result_of(outcome)
 
 
-def _holds_others(error: BaseException, expected: BaseException) -> bool:
-    if isinstance(error, BaseExceptionGroup):
-        return any(_holds_others(part, expected) for part in error.exceptions)
-    return error is not expected
+def _without(group: BaseExceptionGroup[Any], error: BaseException) -> BaseException | None:
+    return group.split(lambda part: part is error)[1]
 
 
 def _torch_modes() -> object:
