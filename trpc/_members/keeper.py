@@ -77,7 +77,7 @@ class Keeper:
             lived, has_answered = await self._run_once(size())
             if member._is_leaving or (is_awaited and not member._has_started):
                 return
-            reason = member._named(member._error)
+            reason = member._named(member._why_failed())
             if not self._policy.restart and self._pool.owns_members:
                 logger.warning("%s; it is not restarted", reason)
                 return
@@ -182,6 +182,7 @@ class Keeper:
             except Exception as error:
                 error.add_note(f"It was raised by on_start, for {self.member._name}.")
                 outcomes.append(error)
+                self.member._on_start_error = error
             finally:
                 outcomes.append(RPCCancelled(f"on_start was cancelled for {self.member._name}"))
                 channel.changed.notify()

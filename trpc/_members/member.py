@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from .._client import Channel
+from .._connection.failures import summarize
 from .._runtime import Task
 from .launcher import Child
 
@@ -35,6 +36,7 @@ class Member:
         self._has_started = False  # whether any process of it has, with its `on_start`
         self._is_leaving = False
         self._error: Exception | None = None  # why it last ended, or failed to start
+        self._on_start_error: Exception | None = None
         self._task: Task | None = None
 
     def __repr__(self) -> str:
@@ -71,15 +73,23 @@ class Member:
         state, child = self.state, self._child
         if state == "ready":
             return None
-        is_absent = state in ("starting", "lost") and self._is_running
+        is_absent = state in ("starting", "lost") and self._is_running and not self._is_leaving
         if is_absent and child is not None and (reason := child.channel.why_not_ready()):
             return reason
+        if state == "starting" and self._is_running:
+            before = f"; before that, {self._why_failed()}" if self._error else ""
+            return f"its on_start has not finished{before}"
         has_failed = self._error is not None and state not in ("unresponsive", "draining")
-        return str(self._error) if has_failed else _PROBLEMS[state]
+        return self._why_failed() if has_failed else _PROBLEMS[state]
 
     @property
     def restarts(self) -> int:
         return self._restarts
+
+    def _why_failed(self) -> str:
+        if (error := self._error) is not None and error is self._on_start_error:
+            return f"on_start raised {summarize(error)}"
+        return str(error)
 
     def _named(self, text: object) -> str:
         return str(text) if self._name in str(text) else f"{self._name}: {text}"

@@ -45,6 +45,7 @@ class Pool(Supervisor):
         super().__init__(nursery, f"the pool of {service}", settings, launcher, make_client)
         self.dispatch = Dispatch(self, idempotent, max_per_member, policy.stuck_timeout)
         self._service = service
+        self._idempotent = idempotent
         self._size = size
         self._policy = policy
         self._first_addresses = addresses
@@ -64,6 +65,11 @@ class Pool(Supervisor):
             self.add(address)
         self._publish()
         await self._wait_until(lambda: all(member._has_started for member in self.members))
+        offer = self.offer() if self.owns_members else None
+        if offer is not None and (unknown := set(self._idempotent) - offer.methods.keys()):
+            raise ValueError(
+                f"idempotent names {min(unknown)!r}, which {self._service} does not offer"
+            )
         self.state = "ready"
 
     # Calls.

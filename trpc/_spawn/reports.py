@@ -143,8 +143,8 @@ class Reports:
         """The child of a hurried block has had its time, and is about to be killed."""
         if self.end is None and not isinstance(self._stop_error, RPCTimeout):
             logger.warning(
-                "%s was killed before its teardown had ended, because an exception or a "
-                "cancellation left its block, which leaves it %g s",
+                "%s was killed before its teardown had ended, since it has only %g s after an "
+                "exception or a cancellation has left its block, or its group is lost",
                 self._name,
                 SHORTEST_GRACE,
             )

@@ -132,7 +132,8 @@ async def test_after_a_cancelled_call_the_clock_starts_when_the_first_rank_has_f
             tasks.cancel_scope.cancel()
         await ranks.saw("cancelled")
         # Longer than straggler_timeout, and no rank has finished.
-        await error_of(ranks.act("dropped").remote_async(timeout=0.7), trpc.RPCTimeout)
+        error = await error_of(ranks.act("dropped").remote_async(timeout=0.7), trpc.RPCTimeout)
+        assert "whose ranks still run 'act'" in str(error)
         assert await ranks.has_begun("dropped") == [False, False]
         await members[1].client.release()
         error = await error_of(ranks.act("return"), trpc.RPCConnectionLost)

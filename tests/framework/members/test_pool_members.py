@@ -247,3 +247,8 @@ async def test_a_member_whose_batch_is_stuck_gets_no_more_of_them_and_is_replace
         await error_of(pool.pid(True).remote_async(timeout=1), trpc.RPCTimeout)
         await until(members, lambda: len(members) == 2 and {m.pid for m in members} != first)
         assert len({await pool.pid(False) for _ in range(4)} - first) == 1
+
+
+async def test_a_misspelt_idempotent_method_is_refused():
+    block = trpc.pool(Embedder, 1, idempotent=["pdi"])
+    assert "'pdi'" in str(await error_of(block.__aenter__(), ValueError))

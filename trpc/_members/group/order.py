@@ -60,10 +60,18 @@ class Order:
     def issue_ticket(self, request: CallRequest[Encoded] | None) -> Ticket:
         """Whoever gets it must `leave`."""
         group = self.group
-        ticket = Ticket(request, group.runtime, group.address)
+        ticket = Ticket(request, group.runtime, self._name_queue)
         ticket.interruption = group.make_error
         self._tickets[ticket] = None
         return ticket
+
+    def _name_queue(self) -> str:
+        """For a timeout, with the call that the others wait for."""
+        holder = next((each for each in self._tickets if self._turns.is_first(each)), None)
+        if holder is None or not holder.has_begun:
+            return self.group.address
+        running = "a batch" if holder.method is None else repr(holder.method)
+        return f"{self.group.address}, whose ranks still run {running}"
 
     def has_room(self) -> bool:
         return len(self._admitted) < self.most_calls and not self._waiting_for_room

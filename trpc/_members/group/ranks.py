@@ -152,6 +152,8 @@ class Group(Supervisor):
             self._lose_group(f"{self.address} was lost: {member._named(error)}", error)
 
     def _lose_group(self, message: str, cause: BaseException | None) -> None:
+        for member in self.members:
+            member._error = member._error or lost(message, cause, False)
         self._end_with("lost", partial(lost, message, cause))
 
     def _dismiss(self, member: Member) -> None:

@@ -11,16 +11,20 @@ from ..._runtime import Condition, Runtime
 class Ticket(Condition):
     """It is the call's place in the group's lines, and its ranks' attempts notify it."""
 
-    def __init__(self, request: CallRequest[Encoded] | None, runtime: Runtime, group: str) -> None:
+    def __init__(
+        self, request: CallRequest[Encoded] | None, runtime: Runtime, name_queue: Callable[[], str]
+    ) -> None:
         """A batch, and the wait for a call whose caller has left, have no request of their own."""
         super().__init__()
         self.request = request
+        #: What it sends, once that is known. It outlasts `request`.
+        self.method = None if request is None else request.method
         #: Set if the group closes or is lost, to end the call.
         self.interruption: MakeError | None = None
         #: Whether the call has been handed to any rank's channel.
         self.has_begun = False
         self._runtime = runtime
-        self._group = group
+        self._name_queue = name_queue
 
     def interrupt(self, make_error: MakeError) -> None:
         self.interruption = self.interruption or make_error
@@ -37,6 +41,6 @@ class Ticket(Condition):
         if self.interruption is not None:
             raise self.interruption(may_have_run=self.has_begun)
         if expires_first and not was_timely and request is not None:
-            queue = None if self.has_begun else self._group
+            queue = None if self.has_begun else self._name_queue()
             raise timed_out(request.method, request.timeout or 0, queue_of=queue)
         return was_timely
