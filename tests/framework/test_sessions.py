@@ -305,12 +305,12 @@ async def test_no_other_connection_can_reach_it(autojump_clock):
             await other.entries()
             async with owner.coroutine() as transaction:
                 stolen, end = transaction._caller.within, other._caller.destination.end
-                end.session._open_sessions[stolen.id] = []
+                end.wire._open_sessions[stolen.id] = []
                 other._caller.within = type(stolen)(
                     other._caller.destination, end, stolen.id, "", None
                 )
                 assert "session has ended" in str(await error_of(other.amounts()))
-                del end.session._open_sessions[stolen.id]
+                del end.wire._open_sessions[stolen.id]
 
 
 async def test_it_must_be_entered():

@@ -25,8 +25,8 @@ from trpc._limits import LARGE
 from trpc._protocol import messages as kinds
 
 from .data_seeds import data_values
-from .sessions import LIMITS
 from .trees import BODY, MAP, TAG, ZEROS, tree_of
+from .wires import LIMITS
 
 
 @trpc.register(name="fuzz.Point")

@@ -12,8 +12,8 @@ from trpc._errors import ProtocolError, RPCEncodeError
 from trpc._protocol import Code, Failure
 
 from .records import play_records
-from .sessions import LIMITS, ClientEnd, ServerEnd
 from .trees import bytes_of
+from .wires import LIMITS, ClientEnd, ServerEnd
 
 _DECODER = Decoder(LIMITS)
 _SERVERS_DECODER = Decoder(LIMITS, None, Admitted(only_parameters=True))

@@ -9,7 +9,7 @@ from trpc._batching import queue
 from trpc._client.attempt import Attempt
 from trpc._client.end import ClientEnd
 from trpc._connection.stream import Inlet
-from trpc._protocol import ServerSession, Window, events
+from trpc._protocol import ServerWire, Window, events
 from trpc._protocol.messages import END
 from trpc._runtime.on_trio import _Nursery as TrioNursery
 from trpc._server.call import ServerCall
@@ -48,7 +48,7 @@ def forget_a_result(self, event, on_event=ClientEnd.on_event):
         on_event(self, event)
 
 
-def answer_twice(self, id, send_end=ServerSession.send_end):
+def answer_twice(self, id, send_end=ServerWire.send_end):
     send_end(self, id)
     self.outbox.put([END, id])
 
@@ -121,7 +121,7 @@ SABOTAGES = [
     (queue.Queue, "_for_callers", tell_every_caller, "private errors"),
     (queue.Batch, "cancel", never_cancel_a_batch, "batches"),
     (ClientEnd, "on_event", forget_a_result, "ends once"),
-    (ServerSession, "send_end", answer_twice, "ends once"),
+    (ServerWire, "send_end", answer_twice, "ends once"),
     (ServerCall, "_invoke", run_twice, "runs once"),
     (Attempt, "mark_sent", deny_sending, "runs once"),
     (ServerEnd, "on_event", ignore_a_cancel, "cancelled"),

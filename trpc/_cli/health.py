@@ -49,8 +49,8 @@ async def _find_problem(channel: Channel) -> str | None:
     await wait_until(lambda: channel.has_dialled and not channel.is_greeting())
     if (end := channel.end) is None:
         return channel.why_not_ready()
-    end.session.watch_threads()
+    end.wire.watch_threads()
     await wait_until(channel.ping())  # the count of held threads comes before this answer
-    if channel.make_error is None and end.session.is_stuck():
+    if channel.make_error is None and end.wire.is_stuck():
         return f"every thread of {channel.address} is held by a call that was cancelled"
     return channel.why_not_ready()

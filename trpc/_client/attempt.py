@@ -9,7 +9,7 @@ from .._connection.base import Connection
 from .._connection.devices import to_device
 from .._connection.stream import Inlet
 from .._limits import LARGE, Limits
-from .._protocol import ClientSession
+from .._protocol import ClientWire
 from .._runtime import Runtime
 from .request import CallRequest, Encoded
 from .session import OpenSession
@@ -31,7 +31,7 @@ class Attempt:
     state: State = "unsent"
     error: BaseException | None = None
     reply: bytes | Received | None = None
-    connection: Connection[ClientSession] | None = None
+    connection: Connection[ClientWire] | None = None
     id = -1
     upload_ids = range(0)
     waiting_since = 0.0
@@ -170,12 +170,12 @@ class Backlog:
                 self.size -= attempt.size
                 self.count -= 1
 
-    def take_next(self, session: ClientSession) -> Attempt | None:
+    def take_next(self, wire: ClientWire) -> Attempt | None:
         """The next one that may be sent now."""
         for queue in (self._overtaken, self._in_order):
-            while queue and session.has_slot():
+            while queue and wire.has_slot():
                 head = next(iter(queue))
-                if session.has_room(head.size) and not head.needs_device:
+                if wire.has_room(head.size) and not head.needs_device:
                     self.discard(head)
                     return head
                 if queue is self._overtaken or head.size <= LARGE or head.request.within:

@@ -107,8 +107,8 @@ class Channel(Destination):
     def statistics(self) -> ConnectionStatistics:
         in_flight = buffered = dropped = 0
         if (end := self.end) is not None:
-            in_flight, dropped = len(end.session.calls), end.session.dropped_replies
-            buffered = end.session.outbox.small_bytes + end.session.outbox.large_bytes
+            in_flight, dropped = len(end.wire.calls), end.wire.dropped_replies
+            buffered = end.wire.outbox.small_bytes + end.wire.outbox.large_bytes
         return ConnectionStatistics(
             in_flight,
             self.backlog.count,
@@ -197,7 +197,7 @@ class Channel(Destination):
             await self.calls_changed.wait_for(self.ping(), self.runtime)
 
     def offer(self) -> Offer | None:
-        return None if (end := self.end) is None else end.session.offer
+        return None if (end := self.end) is None else end.wire.offer
 
     def is_greeting(self) -> bool:
         """Whether a server has been reached, and the first handshake has not ended yet."""
@@ -217,9 +217,9 @@ class Channel(Destination):
         """
         if (end := self.end) is None:
             return lambda: True
-        number = end.session.ping()
+        number = end.wire.ping()
         end.flush()
-        return lambda: end.session.pongs >= number or self.end is not end
+        return lambda: end.wire.pongs >= number or self.end is not end
 
     def give_up(self, death: str) -> None:
         """The server's process has ended, as `death` says."""
@@ -332,7 +332,7 @@ class Channel(Destination):
 
     def _last_progress(self) -> float:
         """A large payload on a slow link is progress too, though no call has been taken up."""
-        if (end := self.end) is None or end.session.outbox.is_idle():
+        if (end := self.end) is None or end.wire.outbox.is_idle():
             return self.progressed_at
         return max(self.progressed_at, end.heard_at)
 
@@ -369,7 +369,7 @@ class Channel(Destination):
                 if end is not None:
                     if await self._serve_until_lost(end):
                         break
-                    if end.session.is_ready:
+                    if end.wire.is_ready:
                         if not self.reconnects:
                             break
                         pause = _FIRST_REDIAL
@@ -427,7 +427,7 @@ class Channel(Destination):
                 self.on_drain(
                     end.goodbye._replace(code=Code.REFUSED) if is_orderly else end.goodbye
                 )
-            elif end.session.is_ready or isinstance(end.close_reason, ProtocolError):
+            elif end.wire.is_ready or isinstance(end.close_reason, ProtocolError):
                 # Calls wait in the backlog for the moment that it takes to find out why.
                 death = await self._ask_if_dead()
                 message = f"the connection to {self.address} was lost: {end.close_reason}"
@@ -439,7 +439,7 @@ class Channel(Destination):
             end.forget_calls(None if self._is_closed() else self.make_error)
             self.end = None
             self.calls_changed.notify()
-            self._dropped_replies += end.session.dropped_replies
+            self._dropped_replies += end.wire.dropped_replies
             self.changed.notify()
         has_stopped = end.goodbye is not None and end.goodbye.code != Code.PROTOCOL
         return bool(death) or (has_stopped and self._ask_if_dead is not _cannot_tell)
@@ -464,7 +464,7 @@ class Channel(Destination):
     def _refuse_unless_it_may_wait(self, attempt: Attempt) -> None:
         may_wait = attempt.request.block or attempt.is_supervised or attempt.needs_device
         if not may_wait and attempt.state == "unsent":
-            limits = self.end.session.limits if self.end else self.settings.limits
+            limits = self.end.wire.limits if self.end else self.settings.limits
             message = (
                 f"{attempt.request.method!r} was not sent: the connection to {self.address} is at "
                 f"max_in_flight={limits.max_in_flight} or "

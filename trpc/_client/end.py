@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
@@ -20,7 +21,7 @@ from .._connection.outlet import Outlet
 from .._errors import ProtocolError, RPCConnectionLost, RPCEncodeError
 from .._limits import KIB, LARGE
 from .._options import ClientSettings
-from .._protocol import ClientSession, Code, Failure, Mode, Offer, events
+from .._protocol import ClientWire, Code, Failure, Kind, Mode, Offer, events
 from .._runtime import Condition, Runtime, Task, is_cancellation
 from .._transport import Link
 from .attempt import Attempt, Backlog
@@ -58,26 +59,36 @@ class Owner(Protocol):
     def linger(self, thread: int | None) -> float: ...
 
 
-class ClientEnd(Connection[ClientSession]):
+class ClientEnd(Connection[ClientWire]):
     def __init__(self, channel: Owner, link: Link) -> None:
         settings = channel.settings
-        super().__init__(channel.runtime, link, ClientSession(settings.limits, link), settings)
+        super().__init__(channel.runtime, link, ClientWire(settings.limits, link), settings)
         self.goodbye: Failure | None = None
         #: The methods of the one-way calls that the server has not finished, by their ids.
         self.one_way_calls: dict[int, str] = {}
         #: Those among them that wait for a place in a server that is full.
         self.waiting_for_place: set[int] = set()
+        #: After `watch_threads`: who uses the server's threads past the pool, with how many calls.
+        #: That is a session, whose calls share one thread, or a call of the member's own client.
+        self.thread_users: Counter[int] = Counter()
+        self._thread_user_of: dict[int, int] | None = None
         self._channel = channel
         self._attempts: dict[int, Attempt] = {}  # those that somebody waits for
         self._cancelled: dict[int, Attempt] = {}  # supervised ones that the server may still run
         self._uploads: dict[int, Task] = {}
         self._is_admitting = False
 
+    def watch_threads(self) -> None:
+        if self._thread_user_of is None:
+            self._thread_user_of = {}
+            self.wire.watch_threads()
+            self.flush()
+
     def can_send(self, size: int) -> bool:
-        return not self.is_closed and self.session.has_slot() and self.session.has_room(size)
+        return not self.is_closed and self.wire.has_slot() and self.wire.has_room(size)
 
     def send(self, attempt: Attempt) -> None:
-        request, payload, limits = attempt.request, attempt.payload, self.session.limits
+        request, payload, limits = attempt.request, attempt.payload, self.wire.limits
         arguments, method = request.arguments, request.method
         time_left = None if request.deadline == math.inf else request.deadline - self.runtime.now()
         # What goes to one rank in a turn must go to them all.
@@ -86,7 +97,7 @@ class ClientEnd(Connection[ClientSession]):
         mode, within = request.mode, request.within
         if within is not None and (within.has_ended or within.has_said_leave):
             return attempt.end(within.make_error(may_have_run=False))
-        if request.is_entered and (within or self.session).offer.may_be_session(method):
+        if request.is_entered and (within or self.wire).offer.may_be_session(method):
             mode, attempt.is_session = Mode.SESSION, True
         streams = payload.streams if isinstance(payload, Parcel) else []
         try:
@@ -97,7 +108,7 @@ class ClientEnd(Connection[ClientSession]):
         except RPCEncodeError as error:
             return attempt.end(error)
         attempt.state, attempt.is_running, attempt.connection = "being read", True, self
-        attempt.id = id = self.session.start_call(
+        attempt.id = id = self.wire.start_call(
             method,
             payload,
             mode,
@@ -107,6 +118,8 @@ class ClientEnd(Connection[ClientSession]):
             attempt.turn,
             -1 if within is None else within.id,
         )
+        if self._thread_user_of is not None and not attempt.is_supervised:
+            self._count_thread_user(attempt, self._thread_user_of)
         is_alone = not self._attempts
         self._attempts[id] = attempt
         if attempt.inlet is not None:
@@ -129,9 +142,9 @@ class ClientEnd(Connection[ClientSession]):
             return
         if attempt.request.within is not None:
             attempt.request.within.has_cancelled_call = True
-        self.session.cancel(id)
+        self.wire.cancel(id)
         self.flush()  # now: a cancelled caller may go on to block the loop
-        is_running = attempt.is_supervised and id in self.session.calls and not self.is_closed
+        is_running = attempt.is_supervised and id in self.wire.calls and not self.is_closed
         if is_running:
             self._cancelled[id] = attempt
         self._end_attempt(id, error, is_running=is_running)
@@ -166,7 +179,7 @@ class ClientEnd(Connection[ClientSession]):
         if backlog.count and not self._is_admitting:
             self._is_admitting = True
             try:
-                while not self.is_closed and (attempt := backlog.take_next(self.session)):
+                while not self.is_closed and (attempt := backlog.take_next(self.wire)):
                     self.send(attempt)
             finally:
                 self._is_admitting = False
@@ -229,6 +242,12 @@ class ClientEnd(Connection[ClientSession]):
         if (attempt := self._attempts.get(id)) is None:
             return super().on_payload_torn(id)
         self.cancel(attempt, torn(f"the arguments of {attempt.request.method!r}"))
+
+    def _count_thread_user(self, attempt: Attempt, user_of: dict[int, int]) -> None:
+        within, method = attempt.request.within, attempt.request.method
+        if (within or self.wire).offer.method(method).kind == Kind.FUNCTION:
+            user_of[attempt.id] = user = attempt.id if within is None else within.id
+            self.thread_users[user] += 1
 
     def _mark_sent(self, attempt: Attempt) -> None:
         attempt.mark_sent()
@@ -299,6 +318,10 @@ class ClientEnd(Connection[ClientSession]):
                 self._stop_upload(upload_id)
             attempt.is_running = is_running
             attempt.end(error, reply)
+        if self._thread_user_of and (user := self._thread_user_of.pop(id, None)) is not None:
+            self.thread_users[user] -= 1
+            if not self.thread_users[user]:
+                del self.thread_users[user]
         if self._channel.backlog.count:
             self.admit_waiting()
         if attempt is None or not attempt.is_supervised:  # a supervisor knows of its own calls
@@ -320,7 +343,7 @@ class ClientEnd(Connection[ClientSession]):
     def _end_upload(self, attempt: Attempt, id: int, error: BaseException | None) -> None:
         self._uploads.pop(id, None)  # so that its task is not cancelled in its last moments
         if error is None:
-            self.session.end_stream(id)
+            self.wire.end_stream(id)
             self.flush_soon()
         elif attempt.state != "done":
             self.cancel(attempt, source_failed(error))

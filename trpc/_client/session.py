@@ -11,7 +11,7 @@ from typing import Any
 from .._connection.base import Connection
 from .._connection.stream import Stream
 from .._errors import RPCCancelled, RPCConnectionLost, RPCError
-from .._protocol import ClientSession, Kind, Offer
+from .._protocol import ClientWire, Kind, Offer
 
 #: In the task or the thread of an upload: the session, if one of its plain methods reads it.
 feeding: "ContextVar[OpenSession | None]" = ContextVar("trpc.feeding", default=None)
@@ -34,7 +34,7 @@ class OpenSession:
     def __init__(
         self,
         channel: Any,
-        connection: Connection[ClientSession],
+        connection: Connection[ClientWire],
         id: int,
         method: str,
         offer: Offer,
@@ -84,5 +84,5 @@ class OpenSession:
         is_due = self.is_leaving and not (self._is_clean and self.one_way_callers)
         if is_due and not (self.has_said_leave or self.has_ended):
             self.has_said_leave = True
-            self.connection.session.leave(self.id, self._is_clean)
+            self.connection.wire.leave(self.id, self._is_clean)
             self.connection.flush()

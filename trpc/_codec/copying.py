@@ -149,9 +149,10 @@ class _Copier:
 
     def _copy_array(self, array: Any) -> Any:
         self._spend(array.nbytes)
-        if type(array) is not sys.modules["numpy"].ndarray or not array.nbytes:
+        kind: Any = type(array)
+        if kind is not sys.modules["numpy"].ndarray or not array.nbytes:
             return array.copy("K")
-        place = "array", libraries.library_of(type(array)).layout_of(array)
+        place = "array", libraries.library_of(kind).layout_of(array)
         if place in self._copies:
             return self._copies[place][1].view()
         self._copies[place] = array, array.copy("K")

@@ -131,9 +131,9 @@ def _copy_of(piece: Borrowed) -> memoryview:
 
 
 def _slices(pieces: Sequence[memoryview | Borrowed], most: int) -> Iterator[memoryview]:
-    for piece in pieces:
-        for start in range(0, len(piece), most):
-            yield piece[start : start + most]
+    for index in range(len(pieces)):  # a piece may be replaced by its copy meanwhile
+        for start in range(0, len(pieces[index]), most):
+            yield pieces[index][start : start + most]
 
 
 def _copy_in_steps(sources: Iterator[memoryview], target: memoryview) -> Iterator[None]:
@@ -224,6 +224,16 @@ class Parcel:
         self._locks -= 1
         if not self._locks:
             locked, self._locked = self._locked, ()
+            for piece in locked:
+                piece.unlock()
+
+    def give_back(self) -> None:
+        """Let the sender have its locked memory again, although the rest is still to be read."""
+        if self._locked and not self.has_changed():
+            self._pieces[:] = [
+                p if isinstance(p, memoryview) else _copy_of(p) for p in self._pieces
+            ]
+            locked, self._locked, self._borrowed = self._locked, (), []
             for piece in locked:
                 piece.unlock()
 

@@ -1,7 +1,7 @@
-"""One connection, on either side: a link, the protocol's session over it, and two tasks.
+"""One connection, on either side: a link, the `Wire` that speaks over it, and two tasks.
 
-The reader gives each frame to the session, and each of the session's events to `on_event`. Any task
-sends by putting a message in the session's outbox, and then flushing in one of three ways:
+The reader gives each frame to the wire, and each of the wire's events to `on_event`. Any task
+sends by putting a message in the wire's outbox, and then flushing in one of three ways:
 
 - `flush` writes to the socket at once.
 - `flush_soon` wakes the sender, so that all that is made in this turn of the loop shares a frame.
@@ -20,7 +20,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from .._codec import Decoder, Encoder, Received
 from .._errors import ProtocolError
 from .._options import Settings
-from .._protocol import Code, Failure, Session, events
+from .._protocol import Code, Failure, Wire, events
 from .._runtime import Condition, Nursery, Runtime, Task, Waiter
 from .._transport import Arrival, Link
 from .devices import DeviceQueue
@@ -29,7 +29,7 @@ from .stream import Inlet
 
 logger = logging.getLogger("trpc")
 
-S = TypeVar("S", bound=Session)
+S = TypeVar("S", bound=Wire)
 
 # With this many messages batched we flush, so that the peer can work on them while we make more.
 _CALLS_PER_FRAME = 16
@@ -55,10 +55,10 @@ class Connection(ABC, Generic[S]):
     nursery: Nursery
     device_queue: DeviceQueue | None
 
-    def __init__(self, runtime: Runtime, link: Link, session: S, settings: Settings) -> None:
+    def __init__(self, runtime: Runtime, link: Link, wire: S, settings: Settings) -> None:
         self.runtime = runtime
         self.link = link
-        self.session = session
+        self.wire = wire
         self.is_closed = False
         self.close_reason: BaseException | None = None
         self.heard_at = 0.0  # when the last frame came
@@ -69,7 +69,7 @@ class Connection(ABC, Generic[S]):
         self._sender: Waiter | None = None
         self._is_flush_due = False
         self._is_trimming = False
-        session.outbox.clock = runtime.now
+        wire.outbox.clock = runtime.now
 
     @abstractmethod
     def malformed(self, error: ProtocolError) -> Exception:
@@ -97,7 +97,7 @@ class Connection(ABC, Generic[S]):
             self.is_closed = True
             self.close_reason = reason
             self.link.close()
-            self.session.close()
+            self.wire.close()
             self.changed.notify()
             self.on_closed()
 
@@ -106,7 +106,7 @@ class Connection(ABC, Generic[S]):
             outlet.close()
 
     def say_goodbye(self, failure: Failure) -> None:
-        self.session.say_goodbye(failure)
+        self.wire.say_goodbye(failure)
         self.flush()
 
     def drop(self, error: Exception) -> None:
@@ -117,7 +117,7 @@ class Connection(ABC, Generic[S]):
     def flush(self, *, may_copy: bool = False) -> None:
         if self.is_closed:
             return
-        outbox = self.session.outbox
+        outbox = self.wire.outbox
         try:
             for frame, attachment in outbox.take(may_copy):
                 if isinstance(frame, bytes):
@@ -147,7 +147,7 @@ class Connection(ABC, Generic[S]):
             self.flush()
             if are_more_likely:
                 self.flush_soon()
-        elif len(self.session.outbox.messages) >= _CALLS_PER_FRAME:
+        elif len(self.wire.outbox.messages) >= _CALLS_PER_FRAME:
             self.flush()
 
     def decode(self, payload: bytes | Received) -> Any:
@@ -159,7 +159,7 @@ class Connection(ABC, Generic[S]):
             raise self.malformed(error) from None
 
     def attach(self, inlet: Inlet, id: int, window: int | None = None) -> None:
-        limits = self.session.limits
+        limits = self.wire.limits
         items = min(limits.max_stream_items, window or limits.max_stream_items)
         grant = partial(self.runtime.run, self.grant, id)
         inlet.gpu_decoder = self.decoder if self.decoder.is_for_gpu else None
@@ -180,9 +180,9 @@ class Connection(ABC, Generic[S]):
         return None
 
     def on_ready(self) -> None:
-        session, settings = self.session, self._settings
-        self.encoder = Encoder(session.limits, settings.admitted)
-        self.decoder = Decoder(session.limits, settings.tensor_device, settings.admitted)
+        wire, settings = self.wire, self._settings
+        self.encoder = Encoder(wire.limits, settings.admitted)
+        self.decoder = Decoder(wire.limits, settings.tensor_device, settings.admitted)
         self.device_queue = DeviceQueue(self.runtime) if self.decoder.is_for_gpu else None
 
     def on_room(self) -> None:
@@ -191,19 +191,19 @@ class Connection(ABC, Generic[S]):
 
     def on_payload_read(self, id: int) -> None:
         """The last of a large payload has been read from its sender's memory."""
-        if (outlet := self.outlets.get(id)) is not None and not self.session.outbox.holds(id):
+        if (outlet := self.outlets.get(id)) is not None and not self.wire.outbox.holds(id):
             outlet.on_item_read(is_torn=False)
 
     def on_payload_torn(self, id: int) -> None:
         """A large payload was written to while it was read. It must be withdrawn."""
-        self.session.outbox.withdraw(id)
+        self.wire.outbox.withdraw(id)
         self.flush_soon()
         if (outlet := self.outlets.get(id)) is not None:
             outlet.on_item_read(is_torn=True)
         self.on_room()
 
     def grant(self, id: int, items: int, size: int) -> None:
-        self.session.grant(id, items, size)
+        self.wire.grant(id, items, size)
         self.flush()
 
     async def _close_after(self, work: Callable[[], Awaitable[None]], task: Task) -> None:
@@ -226,25 +226,25 @@ class Connection(ABC, Generic[S]):
             while (event := self._next_event(arrivals)) is not None:
                 if (pause := self.on_event(event)) is not None:
                     await pause
-            if not self._is_flush_due and not self.session.outbox.is_idle():
+            if not self._is_flush_due and not self.wire.outbox.is_idle():
                 self.flush()
-            if self.session.recycler.blocks and not self._is_trimming:
+            if self.wire.recycler.blocks and not self._is_trimming:
                 self._is_trimming = True
                 self.nursery.start(self._trim, "trimmer of received memory")
 
     async def _trim(self, task: Task) -> None:
         """Give the memory of large payloads back to the system once it has been idle a while."""
-        while self.session.recycler.blocks:
+        while self.wire.recycler.blocks:
             await self.runtime.waiter().wait(_IDLE_SECONDS)
-            self.session.recycler.drop_idle()
+            self.wire.recycler.drop_idle()
         self._is_trimming = False
 
     def _next_event(self, arrivals: list[Arrival]) -> events.Event | None:
         """Whatever goes wrong with a peer's frames fails that peer, and crashes no task."""
-        session = self.session
+        wire = self.wire
         try:
-            while (event := session.next_event()) is None and arrivals:
-                session.receive(*arrivals.pop(0))
+            while (event := wire.next_event()) is None and arrivals:
+                wire.receive(*arrivals.pop(0))
         except Exception as error:
             if not isinstance(error, ProtocolError):  # out of memory, say
                 logger.exception("cannot take a frame; closing the connection")
@@ -253,7 +253,7 @@ class Connection(ABC, Generic[S]):
         return event
 
     async def _send(self) -> None:
-        outbox = self.session.outbox
+        outbox = self.wire.outbox
         while not self.is_closed:
             if self._is_flush_due:
                 await self.runtime.checkpoint()

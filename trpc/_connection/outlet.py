@@ -30,7 +30,7 @@ class Outlet:
         self._connection = connection
         self._id = id
         self._subject = subject
-        self._window: Window = connection.session.outgoing.get(id) or Window()
+        self._window: Window = connection.wire.outgoing.get(id) or Window()
         self._last_size = 0  # the first item waits for no room, or later calls would start first
         self._posted: deque[bytes | Parcel] = deque()  # within the window
         self._is_post_due = False
@@ -77,7 +77,7 @@ class Outlet:
             if self._being_read is not None:  # the generator's cleanup may change its last item
                 self.on_item_read(is_torn=False)
                 self.close()
-                self._connection.session.stop_sending(self._id)
+                self._connection.wire.stop_sending(self._id)
                 self._connection.on_room()
             if isinstance(iterator, AsyncGenerator):
                 await iterator.aclose()
@@ -168,8 +168,7 @@ class Outlet:
                 self._window.is_open()
                 and self._being_read is None
                 and (
-                    not self._last_size
-                    or self._connection.session.has_room_for_item(self._last_size)
+                    not self._last_size or self._connection.wire.has_room_for_item(self._last_size)
                 )
             )
         )
@@ -188,7 +187,7 @@ class Outlet:
     @protected
     def _send(self, payload: bytes | Parcel) -> None:
         if self.is_open:
-            self._connection.session.send_item(self._id, self._pay_for(payload, COPIED_AT_ONCE))
+            self._connection.wire.send_item(self._id, self._pay_for(payload, COPIED_AT_ONCE))
             self._connection.flush_soon()
 
     @protected
@@ -202,7 +201,7 @@ class Outlet:
     def _send_posted(self) -> None:
         self._is_post_due = False
         for _ in range(len(self._posted)):
-            self._connection.session.send_item(self._id, self._posted.popleft())
+            self._connection.wire.send_item(self._id, self._posted.popleft())
         self._connection.flush_soon()
 
     @protected

@@ -55,6 +55,8 @@ class Inlet:
     gpu_decoder: Decoder | None = None
     #: What the client knows of the session, if the call has opened one in place of a stream.
     open_session: Any = None
+    #: Called just before `on_abandon`, by a group, whose order the close takes a place in.
+    before_abandon: Callable[[], None] | None = None
     _is_closed = False
 
     def __init__(self, runtime: Runtime, method: str, changed: Condition | None = None) -> None:
@@ -114,7 +116,7 @@ class Inlet:
         if not self.has_ended:
             self.error = error
             self.has_ended = True
-            self.on_abandon = self.guard = None
+            self.on_abandon = self.before_abandon = self.guard = None
             self.changed.notify()
 
     @protected
@@ -169,6 +171,9 @@ class Inlet:
 
     def _stop_sender(self) -> None:
         on_abandon, self.on_abandon, self.guard = self.on_abandon, None, None
+        before_abandon, self.before_abandon = self.before_abandon, None
+        if before_abandon is not None:
+            before_abandon()
         if on_abandon is not None:
             on_abandon()
 

@@ -143,7 +143,7 @@ class Dispatch:
             return False
         is_idempotent = request.method in self._idempotent or (
             attempt.connection is not None
-            and attempt.connection.session.offer.method(request.method).is_idempotent
+            and attempt.connection.wire.offer.method(request.method).is_idempotent
         )
         return not runs or (is_idempotent and runs < _MOST_RUNS)
 

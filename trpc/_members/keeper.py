@@ -143,8 +143,7 @@ class Keeper:
                 continue
             member._has_started, member._error = True, None
             if channel.end is not None:
-                channel.end.session.watch_threads()
-                channel.end.flush()
+                channel.end.watch_threads()
             self._rotation.add(replica)
             pool.set_state(member, "ready")
             self._dispatch.queue.serve(replica)
@@ -271,7 +270,7 @@ class Keeper:
         channel, wait = replica.channel, partial(self._wait, replica)
         # Streams may be waiting to hear that their server stops, so they end after that.
         await wait(
-            lambda: replica.load == replica.streams + replica.abandoned + replica.count_blocked()
+            lambda: replica.load <= replica.streams + replica.abandoned + replica.count_blocked()
         )
         if channel.statistics().calls_in_flight:  # they must arrive before the order
             has_answered = channel.ping()

@@ -56,6 +56,7 @@ class Pool(Supervisor):
         self._draining: dict[Member, bool] = {}
         # New members that have taken a place before they could start, since the old one had to end.
         self._successors: set[Member] = set()
+        self._joining: list[Member] = []
         self._stuck: set[Member] = set()
         self._is_changing = False
 
@@ -126,7 +127,9 @@ class Pool(Supervisor):
         self._publish()
 
     def _publish(self) -> None:
-        self.members = (*self._places, *filter(self._draining.get, self._draining))
+        # A member is listed as soon as it gets calls, although those that start with it may not.
+        joined = [each for each in self._joining if each._has_started and not each._is_leaving]
+        self.members = (*self._places, *joined, *filter(self._draining.get, self._draining))
         outlook: Outlook
         if self.dispatch.queue.rotation:
             outlook = "ready"
@@ -277,6 +280,7 @@ class Pool(Supervisor):
         """All of them or none."""
         names = {index: f"member {index} of {self._service}" for index in indices}
         new = [self._launch(self._make_member(name, index)) for index, name in names.items()]
+        self._joining = new
         self._publish()  # calls may wait for these, even if all the others have gone for good
 
         def failures() -> list[Exception]:
@@ -290,4 +294,6 @@ class Pool(Supervisor):
             for member in new:
                 self._retire(member)
             raise
+        finally:
+            self._joining = []
         return new

@@ -54,7 +54,7 @@ class Replica:
         if request.mode != Mode.STREAM and self._calls >= self._max_calls:
             return False
         room, size = self._room_for(request.method)
-        return self._used[room] < size and self.load < end.session.limits.max_calls
+        return self._used[room] < size and self.load < end.wire.limits.max_calls
 
     def add(self, seat: Seat) -> None:
         """`load` itself is for `LeastBusy` to change."""
@@ -91,18 +91,18 @@ class Replica:
             self.channel.changed.notify()
 
     def count_blocked(self) -> int:
-        """The calls that it has been sent, and that wait there for a thread that is stuck."""
+        """The calls that it has been sent, and that need a thread there which is stuck."""
         if (end := self.channel.end) is None or not self.is_stuck():
             return 0
         rooms = [seat.room for seat in self.seats if not seat.is_abandoned]
         if not self._has_no_thread():
-            return sum(room in end.session.held_batches for room in rooms)
-        return sum(room == _THREAD or isinstance(room, str) for room in rooms)
+            return sum(room in end.wire.held_batches for room in rooms)
+        return sum(room in (_THREAD, _SESSION) or isinstance(room, str) for room in rooms)
 
     def is_at_a_standstill(self) -> bool:
         """Whether all that it still runs is for callers who have left, or waits for such work."""
         end = self.channel.end
-        has_any = self.abandoned or (end is not None and end.session.held_threads)
+        has_any = self.abandoned or (end is not None and end.wire.held_threads)
         return bool(has_any) and self.load == self.abandoned + self.count_blocked()
 
     def clear_suspect(self, seat: Seat) -> None:
@@ -116,16 +116,16 @@ class Replica:
     def is_stuck(self) -> bool:
         """Whether some method cannot run until work that was cancelled has ended."""
         end = self.channel.end
-        return self._has_no_thread() or (end is not None and bool(end.session.held_batches))
+        return self._has_no_thread() or (end is not None and bool(end.wire.held_batches))
 
     def _has_no_thread(self) -> bool:
         """Whether every thread that our calls may use is held by a call that was cancelled."""
         if (end := self.channel.end) is None:
             return False
-        threads, limits = end.session.offer.threads, end.session.limits
+        threads, limits = end.wire.offer.threads, end.wire.limits
         usable = min(threads, self._max_calls, limits.max_calls, limits.max_in_flight)
         # A member cannot report a thread that holds the GIL, so our own count matters too.
-        return end.session.held_threads >= threads or self._abandoned_threads >= usable
+        return end.wire.held_threads >= threads or self._abandoned_threads >= usable
 
     def silent_for(self, now: float) -> float:
         end = self.channel.end
@@ -134,19 +134,17 @@ class Replica:
     def _room_for(self, name: str) -> tuple[Room, float]:
         """Which room a method's calls take, and how many it holds."""
         assert self.channel.end is not None
-        session = self.channel.end.session
-        method = session.offer.method(name)
+        wire = self.channel.end.wire
+        method = wire.offer.method(name)
         if method.kind == Kind.FUNCTION:
             # Threads that were left behind by other clients' calls, or by calls that have answers.
-            others = max(session.held_threads - self._abandoned_threads, 0)
-            return _THREAD, session.offer.threads - others
+            others = max(wire.held_threads - self._abandoned_threads, 0)
+            return _THREAD, wire.offer.threads - others - len(self.channel.end.thread_users)
         if method.kind == Kind.BATCHED:
-            is_blocked = (
-                session.held_threads >= session.offer.threads or name in session.held_batches
-            )
+            is_blocked = wire.held_threads >= wire.offer.threads or name in wire.held_batches
             return name, 0 if is_blocked else 2 * method.batch_size  # one runs, and one is next
         if method.kind == Kind.GENERATOR:
-            return _STREAM_THREAD, session.offer.stream_threads
+            return _STREAM_THREAD, wire.offer.stream_threads
         if method.kind == Kind.SESSION:
-            return _SESSION, session.limits.max_calls
-        return _TASK, session.limits.max_in_flight
+            return _SESSION, wire.limits.max_calls
+        return _TASK, wire.limits.max_in_flight

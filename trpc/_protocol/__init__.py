@@ -1,16 +1,16 @@
 """The protocol, with no I/O and no clock: frames and commands in, frames and events out."""
 
 from . import events
-from .client import ClientSession
+from .client import ClientWire
 from .messages import Code, Failure, Joined, Mode
 from .offer import Kind, Method, Offer
 from .outbox import Carrier
-from .server import ServerSession
-from .session import Session, Window
+from .server import ServerWire
+from .wire import Window, Wire
 
 __all__ = [
     "Carrier",
-    "ClientSession",
+    "ClientWire",
     "Code",
     "Failure",
     "Joined",
@@ -18,8 +18,8 @@ __all__ = [
     "Method",
     "Mode",
     "Offer",
-    "ServerSession",
-    "Session",
+    "ServerWire",
     "Window",
+    "Wire",
     "events",
 ]

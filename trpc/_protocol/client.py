@@ -31,11 +31,11 @@ from .messages import (
 )
 from .offer import Offer
 from .outbox import Carrier
-from .session import Readers, Session, Window
 from .states import CALL_STATES, CANCELLED, ENDED, OPEN
+from .wire import Readers, Window, Wire
 
 
-class ClientSession(Session):
+class ClientWire(Wire):
     def __init__(self, limits: Limits, carrier: Carrier) -> None:
         super().__init__(limits, carrier)
         self.state = "awaiting welcome"
@@ -211,7 +211,7 @@ class ClientSession(Session):
     def _on_drain(self, *failure: Any) -> Event:
         return events.Drain(Failure(*failure))
 
-    _readers: ClassVar[Readers] = Session._readers | {
+    _readers: ClassVar[Readers] = Wire._readers | {
         WELCOME: _on_welcome,
         PONG: _on_pong,
         OPENED: _on_opened,

@@ -1,4 +1,4 @@
-"""What `Session.next_event` returns."""
+"""What `Wire.next_event` returns."""
 
 from dataclasses import dataclass
 

@@ -30,12 +30,12 @@ from .messages import (
 )
 from .offer import Method, Offer
 from .outbox import Carrier
-from .session import Readers, Session, Window
+from .wire import Readers, Window, Wire
 
 _LONGEST_GROUP_NAME = 64
 
 
-class ServerSession(Session):
+class ServerWire(Wire):
     def __init__(self, limits: Limits, carrier: Carrier) -> None:
         super().__init__(limits, carrier)
         self.state = "awaiting hello"
@@ -188,7 +188,7 @@ class ServerSession(Session):
     def _on_end(self, id: int) -> Event | None:
         return None if self.incoming.pop(id, None) is None else events.End(id)
 
-    _readers: ClassVar[Readers] = Session._readers | {
+    _readers: ClassVar[Readers] = Wire._readers | {
         CALL: _on_call,
         CANCEL: _on_cancel,
         END: _on_end,

@@ -43,7 +43,7 @@ from .._connection.stream import Inlet, Stream
 from .._errors import ProtocolError, RPCCancelled, RPCEncodeError, RPCOverloaded, RPCStreamingError
 from .._limits import COPIED_AT_ONCE
 from .._middleware import Request, run_chain
-from .._protocol import Code, Failure, Mode, ServerSession, events
+from .._protocol import Code, Failure, Mode, ServerWire, events
 from .._runtime import (
     Condition,
     Line,
@@ -107,25 +107,25 @@ def _call_with(lock: AbstractContextManager[object], function: Callable[[], Any]
 
 def send_answer(
     dispatcher: Dispatcher,
-    connection: Connection[ServerSession],
+    connection: Connection[ServerWire],
     id: int,
     method: str,
     mode: int,
     outcome: Outcome,
 ) -> None:
-    session = connection.session
+    wire = connection.wire
     if isinstance(outcome, Failure):
         if mode == Mode.ONE_WAY:
             dispatcher.log_failed_one_way_call(method, outcome)
         if outcome is CALLER_LEFT:
-            session.send_end(id)
+            wire.send_end(id)
         else:
-            session.send_error(id, outcome)
+            wire.send_error(id, outcome)
     elif outcome is None:
-        session.send_end(id)
+        wire.send_end(id)
     else:
-        session.send_result(id, outcome)
-    connection.flush_or_batch(bool(session.calls))
+        wire.send_result(id, outcome)
+    connection.flush_or_batch(bool(wire.calls))
 
 
 class _Session(Protocol):
@@ -170,7 +170,7 @@ class ServerCall:
     def __init__(
         self,
         dispatcher: Dispatcher,
-        connection: Connection[ServerSession],
+        connection: Connection[ServerWire],
         peer: Peer,
         handler: Handler,
         arrival: events.Call,
@@ -481,7 +481,7 @@ class ServerCall:
     def _report_queued(self, is_queued: bool) -> None:
         """Tell the caller now, since its own timeout will end the call before our answer comes."""
         self._is_queued = is_queued
-        self._connection.session.report_queued(self.id, is_queued)
+        self._connection.wire.report_queued(self.id, is_queued)
         self._connection.flush()
 
     def _answer_plainly(self, args: list[Any], kwargs: dict[str, Any]) -> Outcome:
@@ -490,8 +490,12 @@ class ServerCall:
 
     async def _wait_for_threads(self, outcome: Outcome) -> None:
         if self.state == "running":
-            self._answer(outcome)
-            self.reason = CALLER_LEFT
+            # A turn lasts until its thread ends, which may be waiting for the other ranks.
+            if self.turn is None:
+                self._answer(outcome)
+                self.reason = CALLER_LEFT
+            else:
+                self._is_asked_to_stop = True
         for job in self._jobs:
             self.dispatcher.workers.note_held(job)
         for job in self._jobs:
@@ -541,7 +545,7 @@ class ServerCall:
             if self.turn is not None:
                 self.turn.note_answer(self.id)
             if (goodbye := self.dispatcher.goodbye).code == Code.FAILED:
-                self._connection.session.say_goodbye(goodbye)  # it answers every call
+                self._connection.wire.say_goodbye(goodbye)  # it answers every call
             outcome = self.reason or outcome
             send_answer(
                 self.dispatcher, self._connection, self.id, self.handler.name, self.mode, outcome
@@ -582,7 +586,7 @@ class ServerCall:
         return self._outlet is not None and self._outlet.has_sent
 
     def _release_payload(self) -> None:
-        if self._held_bytes and self._connection.session.release_call(self._held_bytes):
+        if self._held_bytes and self._connection.wire.release_call(self._held_bytes):
             self._connection.flush_soon()
         self._held_bytes = 0
 

@@ -8,7 +8,7 @@ from functools import partial
 from .._connection.base import Connection
 from .._connection.stream import Inlet
 from .._errors import ProtocolError, RPCCancelled
-from .._protocol import Code, Failure, Joined, Mode, ServerSession, events
+from .._protocol import Code, Failure, Joined, Mode, ServerWire, events
 from .._runtime import Condition, Task
 from .._transport import Link
 from .call import CALLER_LEFT, ServerCall, send_answer
@@ -24,7 +24,7 @@ logger = logging.getLogger("trpc")
 _LEFT_TOO_SOON = Failure(Code.REFUSED, "its client left while it waited for a place in max_calls")
 
 
-class ServerEnd(Connection[ServerSession]):
+class ServerEnd(Connection[ServerWire]):
     def __init__(
         self,
         dispatcher: Dispatcher,
@@ -35,8 +35,8 @@ class ServerEnd(Connection[ServerSession]):
     ) -> None:
         """`all_calls` holds each of the server's calls for as long as its task lives."""
         settings = dispatcher.settings
-        session = ServerSession(settings.limits, link)
-        super().__init__(dispatcher.runtime, link, session, settings)
+        wire = ServerWire(settings.limits, link)
+        super().__init__(dispatcher.runtime, link, wire, settings)
         self.peer = Peer(self.runtime, number)
         self._dispatcher = dispatcher
         self._all_calls = all_calls
@@ -51,7 +51,7 @@ class ServerEnd(Connection[ServerSession]):
         return RPCCancelled(f"the client was dropped: {error}")
 
     def report_held_threads(self) -> None:
-        if self.session.report_held_threads(*self._dispatcher.held_work()):
+        if self.wire.report_held_threads(*self._dispatcher.held_work()):
             self.flush_soon()
 
     def on_event(self, event: events.Event) -> Awaitable[None] | None:
@@ -80,10 +80,10 @@ class ServerEnd(Connection[ServerSession]):
         self.peer.address = self.link.peer_address
         self.peer.certificate = self.link.peer_certificate
         if self._dispatcher.refusal is None:
-            self.session.welcome(self._dispatcher.offer())
+            self.wire.welcome(self._dispatcher.offer())
             self.report_held_threads()
         else:
-            self.session.say_goodbye(self._dispatcher.refusal)
+            self.wire.say_goodbye(self._dispatcher.refusal)
 
     def on_closed(self) -> None:
         if isinstance(reason := self.close_reason, ProtocolError | MemoryError):
@@ -105,12 +105,12 @@ class ServerEnd(Connection[ServerSession]):
         if isinstance(handler, Failure):
             if arrival.turn:
                 self._join_turn(arrival.turn).note_answer(arrival.id)
-            self.session.release_call(len(arrival.payload))
+            self.wire.release_call(len(arrival.payload))
             send_answer(dispatcher, self, arrival.id, arrival.method, arrival.mode, handler)
             return None
         if arrival.mode == Mode.SESSION and handler.is_stream:  # registered after the handshake
             arrival.mode = Mode.STREAM
-            self.session.turn_into_stream(arrival.id)
+            self.wire.turn_into_stream(arrival.id)
             self.flush_soon()
         if self._starting and self.runtime.shuffles_tasks:
             last = self._starting[-1]
@@ -131,7 +131,7 @@ class ServerEnd(Connection[ServerSession]):
             call.place = Condition()
             call.wait_for_place = partial(self._wait_for_place, call.id, call.place)
             dispatcher.waiting_for_place.join(call.place)
-            self.session.report_queued(call.id, True)
+            self.wire.report_queued(call.id, True)
         self._all_calls[call] = None
         self._starting.append(call)
         nursery.start(self._run_next_call, handler.task_name)
@@ -157,7 +157,7 @@ class ServerEnd(Connection[ServerSession]):
         self._has_joined = answer == Joined.YES
         if self._has_joined and self.is_closed:
             self._leave_group()
-        self.session.answer_join(answer)
+        self.wire.answer_join(answer)
         self.flush()
 
     def _leave_group(self) -> None:
@@ -171,7 +171,7 @@ class ServerEnd(Connection[ServerSession]):
 
     def _join_turn(self, size: int) -> Turn:
         if self._turn is None or not self._turn.not_arrived:
-            self._turn = Turn(size, self.session)
+            self._turn = Turn(size, self.wire)
         self._turn.not_arrived -= 1
         self._turn.changed.notify()
         return self._turn
@@ -185,7 +185,7 @@ class ServerEnd(Connection[ServerSession]):
         line = self._dispatcher.waiting_for_place
         await place.wait_for(lambda: line.is_first(place) and not self._is_full(), self.runtime)
         line.leave(place)
-        self.session.report_queued(id, False)
+        self.wire.report_queued(id, False)
         self.flush_soon()
 
     async def _admit_after_the_others(self, arrival: events.Call) -> None:
@@ -227,5 +227,5 @@ class ServerEnd(Connection[ServerSession]):
 
     def _close_inlet(self, id: int) -> None:
         self.inlets.pop(id, None)
-        self.session.close_stream(id)
+        self.wire.close_stream(id)
         self.flush_soon()

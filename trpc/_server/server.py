@@ -74,7 +74,7 @@ class Server:
     def statistics(self) -> ServerStatistics:
         calls = list(self._calls)
         queued = sum(call.state == "queued" for call in calls)
-        outboxes = [end.session.outbox for end in self._connections()]
+        outboxes = [end.wire.outbox for end in self._connections()]
         buffered = sum(outbox.small_bytes + outbox.large_bytes for outbox in outboxes)
         return ServerStatistics(len(outboxes), len(calls) - queued, queued, buffered)
 
@@ -158,7 +158,7 @@ class Server:
         assert dispatcher.refusal is not None
         for end in self._connections():
             if self._error is None:
-                end.session.announce_drain(dispatcher.refusal)
+                end.wire.announce_drain(dispatcher.refusal)
                 end.flush()
             else:  # callers need not wait for handlers to wind up
                 end.say_goodbye(dispatcher.goodbye)

@@ -177,7 +177,7 @@ class ServedSession(ServerCall):
             try:
                 self.yielded = Yielded(service, self.dispatcher)
                 self._has_opened = True
-                self._connection.session.send_opened(self.id, self.yielded.methods)
+                self._connection.wire.send_opened(self.id, self.yielded.methods)
                 self._connection.flush_or_batch(False)
                 await self._wait_until(lambda: self._is_left_cleanly is not None)
                 if self._is_left_cleanly:  # one-way calls are children of the block

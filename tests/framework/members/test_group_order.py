@@ -1,9 +1,11 @@
 """Every rank of a group does the same things in the same order."""
 
+import time
 from ast import literal_eval
 from pathlib import Path
 
 import anyio
+import numpy
 import pytest
 
 import trpc
@@ -291,3 +293,65 @@ async def test_all_of_a_groups_tasks_are_children_of_its_block(backend):
         "  wait for the ranks of 'plain'",
     ]
     assert not our_tasks()
+
+
+async def give_up_after_a_moment(request, proceed):
+    with anyio.move_on_after(0.2):
+        return await proceed()
+
+
+class Modal:
+    def __init__(self):
+        self._mode, self._sizes = "train", []
+
+    def evaluate(self):
+        self._mode = "eval"
+        try:
+            while True:
+                yield
+        finally:
+            self._mode = "train"
+
+    def mode(self):
+        return self._mode
+
+    def take(self, array):
+        self._sizes.append(int(array.max()))
+
+    def taken(self):
+        return self._sizes
+
+    def nap(self, seconds):
+        time.sleep(seconds)
+        self._mode = "rested"
+
+    async def mode_now(self):
+        return self._mode
+
+
+async def test_a_closed_generators_cleanup_comes_before_the_next_call():
+    async with trpc.group(Modal, 2) as ranks:
+        for _ in range(5):
+            async with ranks.evaluate().remote_streaming(window=2) as stream:
+                await anext(stream)
+                await ranks.mode_now()
+            assert await ranks.mode() == ["train"] * 2
+
+
+async def test_a_turn_lasts_until_the_thread_that_a_ranks_middleware_left_has_ended():
+    options = {"middleware": [give_up_after_a_moment]}
+    async with trpc.group(Modal, 2, child_options=options) as ranks:
+        await ranks.nap(trpc.each([0, 0.5]))
+        assert await ranks.mode_now() == ["rested"] * 2
+
+
+async def test_a_caller_that_leaves_a_half_sent_call_can_write_and_every_rank_still_runs_it():
+    large = numpy.zeros(100 << 20, "u1")
+    async with trpc.group(Modal, 2, max_shared_memory=0) as ranks:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(ranks.take(trpc.each([large, large[:1].copy()])).remote_async)
+            while not await trpc.members(ranks)[1].client.taken():
+                pass
+            tasks.cancel_scope.cancel()
+        large += 1
+        assert await ranks.taken() == [[0], [0]]

@@ -110,7 +110,7 @@ async def test_a_member_whose_on_start_fails_is_never_ready():
         await error_of(members.roll(), FileNotFoundError)
         assert await pool.pid() == member.pid
         await error_of(pool.die(code=3))
-        await until(members, lambda: member.problem == "no such checkpoint")
+        await until(members, lambda: "on_start raised" in (member.problem or ""))
         is_broken = False
         assert await pool.pid() == member.pid
         assert member.problem is None
@@ -252,3 +252,59 @@ async def test_a_member_whose_batch_is_stuck_gets_no_more_of_them_and_is_replace
 async def test_a_misspelt_idempotent_method_is_refused():
     block = trpc.pool(Embedder, 1, idempotent=["pdi"])
     assert "'pdi'" in str(await error_of(block.__aenter__(), ValueError))
+
+
+class Host:
+    def __init__(self, gate=None):
+        if gate and os.environ["SLOW"] == "yes":
+            with open(gate) as file:
+                file.read()
+        self._is_held = threading.Event()
+
+    @trpc.session
+    def open(self):
+        yield self
+
+    def hold(self):
+        self._is_held.set()
+        threading.Event().wait()
+
+    async def is_held(self):
+        return self._is_held.is_set()
+
+    def pid(self):
+        return os.getpid()
+
+
+async def test_a_new_member_is_listed_once_it_gets_calls(tmp_path):
+    os.mkfifo(gate := tmp_path / "gate")
+
+    def env(index):
+        return {"SLOW": "yes" if index == 2 else "no"}
+
+    async with trpc.pool(Host, 1, args=[str(gate)], env=env) as pool:
+        members = trpc.members(pool)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(members.resize, 3)
+            while (pid := await pool.pid()) == members[0].pid:
+                pass
+            assert [member.pid for member in members] == [members[0].pid, pid]
+            await anyio.Path(gate).write_text("go")
+
+
+async def test_a_sessions_call_takes_its_members_thread_and_a_stuck_member_ends_it(monkeypatch):
+    monkeypatch.setattr("trpc._spawn.reports._LEEWAY", 0)
+    async with trpc.pool(Host, 2, num_workers=1, stuck_timeout=0.2, **HASTY) as pool:
+        with pytest.raises(trpc.RPCError), anyio.fail_after(PATIENCE):
+            async with pool.open() as session, anyio.create_task_group() as tasks:
+                busy = await session.pid()
+                tasks.start_soon(session.hold().remote_async)
+                while not await session.is_held():
+                    pass
+                others = Outcomes(tasks)
+                for _ in range(6):
+                    others.start(pool.pid())
+                while len(others) < 6:
+                    await session.is_held()
+                assert busy not in others
+                tasks.cancel_scope.cancel()

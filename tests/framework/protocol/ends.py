@@ -1,10 +1,10 @@
-"""Two sessions back to back, with the frames between them in the test's hands."""
+"""Two wires back to back, with the frames between them in the test's hands."""
 
 from collections import deque
 
 from trpc._codec import Parcel
 from trpc._limits import Limits
-from trpc._protocol import ClientSession, Offer, ServerSession, events
+from trpc._protocol import ClientWire, Offer, ServerWire, events
 from trpc._protocol.messages import pack_frame
 
 
@@ -40,17 +40,17 @@ class Carrier:
 
 
 class End:
-    """A session, and the events that it has given."""
+    """A wire, and the events that it has given."""
 
-    def __init__(self, session_type, attaches=False, **limits):
+    def __init__(self, wire_type, attaches=False, **limits):
         self.events = []
         self.sent = deque()
-        self.session = session_type(Limits(**limits), Carrier(attaches))
+        self.wire = wire_type(Limits(**limits), Carrier(attaches))
 
     def receive(self, frame, attachment=None):
         """Each event becomes a tuple that starts with its name, and each item one of its own."""
-        self.session.receive(frame, attachment)
-        while (event := self.session.next_event()) is not None:
+        self.wire.receive(frame, attachment)
+        while (event := self.wire.next_event()) is not None:
             if isinstance(event, events.Items):
                 self.events += [("item", event.id, payload) for payload in event.payloads]
             else:
@@ -62,7 +62,7 @@ class End:
         return [event for event in events if event[0] != "room"]
 
     def flush(self):
-        self.sent.extend(self.session.outbox.take())
+        self.sent.extend(self.wire.outbox.take())
 
     def deliver_one(self, to):
         frame, block = self.sent.popleft()
@@ -78,7 +78,7 @@ def exchange(client, server):
     while True:
         client.flush()
         server.flush()
-        copying = client.session.outbox.copying or server.session.outbox.copying
+        copying = client.wire.outbox.copying or server.wire.outbox.copying
         if not (client.sent or server.sent or copying):
             return passed
         passed = True
@@ -88,9 +88,9 @@ def exchange(client, server):
 
 
 def ready_ends(attaches=False, **limits):
-    client, server = End(ClientSession, attaches, **limits), End(ServerSession, attaches, **limits)
+    client, server = End(ClientWire, attaches, **limits), End(ServerWire, attaches, **limits)
     exchange(client, server)
-    server.session.welcome(Offer())
+    server.wire.welcome(Offer())
     exchange(client, server)
     assert client.take_events() == server.take_events() == [("ready",)]
     return client, server

@@ -1,4 +1,4 @@
-"""Seeded schedules of commands and frames between two sessions, held to a model of each call."""
+"""Seeded schedules of commands and frames between two wires, held to a model of each call."""
 
 import random
 from dataclasses import dataclass, field
@@ -42,7 +42,7 @@ class Schedule:
     def __init__(self, seed, attaches, limits):
         self.random = random.Random(seed)
         self.client, self.server = ready_ends(attaches, **limits)
-        self.limits = self.client.session.limits
+        self.limits = self.client.wire.limits
         self.calls = {}
         self.flows = {}
         self.started = []
@@ -70,70 +70,70 @@ class Schedule:
 
     def value_for(self, end):
         size = self.random.choice(SIZES)
-        return (next(self._numbers), size) if end.session.has_room(size) else None
+        return (next(self._numbers), size) if end.wire.has_room(size) else None
 
     def call(self):
-        if self.client.session.has_slot() and (value := self.value_for(self.client)):
+        if self.client.wire.has_slot() and (value := self.value_for(self.client)):
             mode = self.random.choice([Mode.UNARY, Mode.STREAM, Mode.ONE_WAY])
             streams = 0 if mode == Mode.ONE_WAY else self.random.randrange(3)
-            id = self.client.session.start_call("m", payload(*value), mode, None, streams)
+            id = self.client.wire.start_call("m", payload(*value), mode, None, streams)
             self.calls[id] = Call(mode, value, streams)
             self.flows |= {stream: Flow() for stream in range(id, id + 1 + streams)}
 
     def cancel(self):
-        if (id := self.pick(self.client.session.calls)) is not None:
+        if (id := self.pick(self.client.wire.calls)) is not None:
             self.calls[id].is_cancelled = True
-            self.client.session.cancel(id)
+            self.client.wire.cancel(id)
 
     def release(self):
         if (id := self.pick(id for id, call in self.calls.items() if call.is_held)) is None:
             return False
         self.calls[id].is_held = False
-        self.server.session.release_call(self.calls[id].arguments[1])
+        self.server.wire.release_call(self.calls[id].arguments[1])
         return True
 
     def answer(self):
-        session = self.server.session
-        if (id := self.pick(session.calls)) is None:
+        wire = self.server.wire
+        if (id := self.pick(wire.calls)) is None:
             return False
         call = self.calls[id]
         if self.random.random() < 0.3:
             call.answer = "error", Failure(Code.RAISED, str(id))
-            session.send_error(id, call.answer[1])
+            wire.send_error(id, call.answer[1])
         elif call.mode == Mode.UNARY:
             call.answer = "result", (next(self._numbers), self.random.choice(SIZES))
-            session.send_result(id, payload(*call.answer[1]))
+            wire.send_result(id, payload(*call.answer[1]))
         else:
             call.answer = ("end",)
-            session.send_end(id)
+            wire.send_end(id)
         return True
 
     def send_item(self):
         end = self.either_end()
-        windows = end.session.outgoing
+        windows = end.wire.outgoing
         id = self.pick(id for id, window in windows.items() if window.is_open())
         if id is not None and (value := self.value_for(end)):
             windows[id].spend(value[1])
             self.flows[id].sent.append(value)
-            end.session.send_item(id, payload(*value))
+            end.wire.send_item(id, payload(*value))
 
     def read(self):
-        session = self.either_end().session
-        if (id := self.pick(session.incoming)) is not None:
+        wire = self.either_end().wire
+        if (id := self.pick(wire.incoming)) is not None:
             flow = self.flows[id]
             flow.read = self.random.randint(flow.read, len(flow.arrived))
             size = sum(size for _, size in flow.arrived[: flow.read])
             limits = self.limits
-            session.grant(id, flow.read + limits.max_stream_items, size + limits.max_stream_bytes)
+            wire.grant(id, flow.read + limits.max_stream_items, size + limits.max_stream_bytes)
 
     def end_upload(self):
-        outgoing = self.client.session.outgoing
+        outgoing = self.client.wire.outgoing
         if (id := self.pick(id for id in outgoing if outgoing[id].items_granted)) is not None:
-            self.client.session.end_stream(id)
+            self.client.wire.end_stream(id)
 
     def close_upload(self):
-        if (id := self.pick(self.server.session.incoming)) is not None:
-            self.server.session.close_stream(id)
+        if (id := self.pick(self.server.wire.incoming)) is not None:
+            self.server.wire.close_stream(id)
 
     def deliver(self):
         source, target = self.random.sample([self.client, self.server], 2)
@@ -196,8 +196,8 @@ def test_every_call_ends_once_with_its_own_answer_and_nothing_is_left(seed, atta
         assert call.is_cancelled or (call.has_arrived and call.outcome == call.answer)
     small = [id for id in schedule.started if calls[id].arguments[1] <= LARGE]
     assert small == [id for id in calls if calls[id].arguments[1] <= LARGE]
-    for session in (schedule.client.session, schedule.server.session):
-        assert session.calls == session.incoming == session.outgoing == {}
-        assert session.outbox.is_idle()
-        assert session.outbox.large_bytes == 0
-        assert session.has_room(0)
+    for wire in (schedule.client.wire, schedule.server.wire):
+        assert wire.calls == wire.incoming == wire.outgoing == {}
+        assert wire.outbox.is_idle()
+        assert wire.outbox.large_bytes == 0
+        assert wire.has_room(0)

@@ -17,7 +17,7 @@ import pytest
 import trpc
 from trpc._codec import Decoder, Encoder, Parcel, Received
 from trpc._limits import LARGE, Limits
-from trpc._protocol import ClientSession, Failure, Method, Offer, ServerSession
+from trpc._protocol import ClientWire, Failure, Method, Offer, ServerWire
 from trpc._transport import Key
 
 from .ends import End, exchange, payload
@@ -82,20 +82,20 @@ def test_a_value_is_sent_as_recorded_and_the_recording_arrives_as_that_value(nam
 
 
 class RecordingEnd(End):
-    def __init__(self, session_type, frames):
-        super().__init__(session_type, max_stream_items=4)
+    def __init__(self, wire_type, frames):
+        super().__init__(wire_type, max_stream_items=4)
         self.frames = frames
 
     def deliver_one(self, to):
-        self.frames.append([type(self.session).__name__, *squeeze(self.sent[0][0])])
+        self.frames.append([type(self.wire).__name__, *squeeze(self.sent[0][0])])
         super().deliver_one(to)
 
 
 def converse():
     """Every kind of message. Returns the frames, which each end has also had to accept."""
     frames = []
-    client, server = RecordingEnd(ClientSession, frames), RecordingEnd(ServerSession, frames)
-    calls, answers = client.session, server.session
+    client, server = RecordingEnd(ClientWire, frames), RecordingEnd(ServerWire, frames)
+    calls, answers = client.wire, server.wire
     large = Parcel(b"\xf6", [memoryview(bytes(LARGE))])
     steps = [
         lambda: answers.welcome(Offer({"add": Method("batched", 8, 0.5, True)}, 4, 16)),

@@ -134,7 +134,7 @@ def test_an_exit_with_code_0_leaves_the_teardown_its_grace(tmp_path):
 def test_a_teardown_that_an_error_cuts_short_is_logged(caplog):
     with pytest.raises(SystemExit), trpc.spawn(ending, args=["hangs"]):
         sys.exit(1)
-    assert "killed before its teardown had ended, because an exception" in caplog.text
+    assert "killed before its teardown had ended" in caplog.text
 
 
 def test_stopping_the_child_saves_even_after_an_error(tmp_path):

@@ -188,7 +188,7 @@ class _World:
             channel = client._caller.destination
             for session in list(self._sessions):
                 if (end := channel.end) is not None:
-                    end.session._open_sessions[session.id] = []
+                    end.wire._open_sessions[session.id] = []
                     client._caller.within = OpenSession(channel, end, session.id, "", Offer())
                     with suppress(trpc.RPCError):
                         await client.coroutine(-1, 0)
@@ -251,5 +251,5 @@ class _World:
         for state in (server.statistics() for server in filter(None, servers)):
             expect(not (state.calls_running or state.calls_queued), "nothing left", state)
         for end in {session.connection for session in self._sessions}:
-            held = end.session.calls, end.session._open_sessions, end.inlets
+            held = end.wire.calls, end.wire._open_sessions, end.inlets
             expect(end.is_closed or not any(held), "nothing left", held)

@@ -65,7 +65,8 @@ class Batches:
         try:
             await ticket.wait(lambda: ticket in batch.outcomes)
         finally:
-            del batch.calls[ticket]
+            for parcel in batch.calls.pop(ticket).arguments.parcels:
+                parcel.give_back()  # the batch may still be sending it
             outcome = batch.outcomes.pop(ticket, None)
             if ticket not in batch.running:
                 self._order.leave(ticket)

@@ -11,7 +11,13 @@ from functools import partial
 from ..._client import Attempt, CallRequest, Channel, Encoded
 from ..._connection.failures import invites_retry
 from ..._connection.stream import Inlet
-from ..._errors import RPCError, RPCMethodNotFound, RPCRemoteError, RPCStreamingError
+from ..._errors import (
+    RPCEncodeError,
+    RPCError,
+    RPCMethodNotFound,
+    RPCRemoteError,
+    RPCStreamingError,
+)
 from ..._limits import LARGE
 from ..._protocol import Mode
 from .ticket import Ticket
@@ -46,6 +52,7 @@ class Broadcast:
         self._failed_uploads: set[int] = set()  # by the calls' indexes
         # The caller may leave while a large argument is still on its way to some of the ranks.
         self._until_sent = ExitStack()
+        self._parcels = [parcel for request in requests for parcel in request.arguments.parcels]
         turn = len(requests) if is_in_turn else 0
         #: By rank, and then by call.
         self.attempts: list[list[Attempt]] = [[] for _ in channels]
@@ -75,6 +82,15 @@ class Broadcast:
             for channel, attempt in zip(self._channels, attempts, strict=True):
                 if attempt.turn > 1 and attempt not in self._reached:
                     channel.submit(Attempt(_PLACEHOLDER, turn=attempt.turn))
+        self._let_go_of_arguments()
+
+    def give_back_arguments(self) -> None:
+        """A caller that has left may write to them, and the other ranks must still get them."""
+        for parcel in self._parcels:
+            parcel.give_back()
+
+    def _let_go_of_arguments(self) -> None:
+        self._parcels = []
         self._until_sent.close()
 
     def is_sent(self) -> bool:
@@ -89,7 +105,7 @@ class Broadcast:
     def cancel(self) -> None:
         for index in range(len(self.attempts[0])):
             self._cancel_call(index)
-        self._until_sent.close()
+        self._let_go_of_arguments()
 
     def close(self) -> None:
         """The attempts refer back here, and may hold large results."""
@@ -152,7 +168,14 @@ class Broadcast:
         if self.names[rank] not in str(error):
             # Only the message. An error of its cause's class keeps the `args` of that cause.
             vars(BaseException)["args"].__set__(error, (f"{self.names[rank]}: {error}",))
-        if _never_ran(error) and not all(_never_ran(each[index].error) for each in self.attempts):
+        was_not_sent = (
+            isinstance(error, RPCEncodeError) and self.attempts[rank][index] not in self._reached
+        )
+        have_others_run = any(
+            each[index] in self._reached and not _never_ran(each[index].error)
+            for each in self.attempts
+        )
+        if (_never_ran(error) or was_not_sent) and have_others_run:
             kind = RPCStreamingError if self._is_stream else RPCRemoteError
             error = kind(f"{error}; other ranks have run the call, so do not simply retry", error)
             self._first_errors[index] = rank, error

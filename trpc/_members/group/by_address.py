@@ -8,7 +8,7 @@ from ..._client import Channel
 from ..._connection.failures import overloaded
 from ..._errors import RPCConnectionLost, RPCError
 from ..._options import ClientSettings
-from ..._protocol import ClientSession, Joined
+from ..._protocol import ClientWire, Joined
 from ..._runtime import Nursery
 from ..._transport import Address
 from ..launcher import Child, Connector
@@ -40,22 +40,22 @@ class RankConnector(Connector):
     async def _join(self, name: str, channel: Channel) -> None:
         await channel.wait_ready(channel.runtime)
         assert channel.end is not None
-        session = channel.end.session
-        session.join_group(self._group)
+        wire = channel.end.wire
+        wire.join_group(self._group)
         channel.end.flush()
         timeout = self._settings.connect_timeout
         if not await channel.changed.wait_for(
-            lambda: session.joined or channel.make_error, channel.runtime, timeout
+            lambda: wire.joined or channel.make_error, channel.runtime, timeout
         ):
             message = f"{channel.address} did not agree to it within connect_timeout={timeout:g} s"
             raise RPCConnectionLost(message, TimeoutError(message), may_have_run=False)
         if channel.make_error is not None:
             raise channel.make_error(may_have_run=False)
-        if session.joined == Joined.TWICE:
+        if wire.joined == Joined.TWICE:
             raise ValueError(f"{name} is the same server as another rank; give each server once")
-        if session.joined == Joined.TAKEN:
+        if wire.joined == Joined.TAKEN:
             raise overloaded(f"{channel.address} is in another group; leave that one's block first")
-        if session.joined == Joined.FINISHING:
+        if wire.joined == Joined.FINISHING:
             raise overloaded(
                 f"{channel.address} still runs a call of another group, which has hung up; wait "
                 "for that call to end, or restart the server"
@@ -79,9 +79,9 @@ class GroupByAddress(Group):
     async def start(self) -> None:
         await super().start()
         await self._wait_until(lambda: all(channel.end for channel in self._order.channels))
-        first, *others = [channel.end.session for channel in self._order.channels if channel.end]
-        for name, session in zip(self._names[1:], others, strict=True):
-            if difference := _describe_difference(first, session):
+        first, *others = [channel.end.wire for channel in self._order.channels if channel.end]
+        for name, wire in zip(self._names[1:], others, strict=True):
+            if difference := _describe_difference(first, wire):
                 raise ValueError(
                     f"{self._names[0]} and {name} differ in {difference}; start every rank with "
                     "the same service and options"
@@ -90,7 +90,7 @@ class GroupByAddress(Group):
         self._order.most_calls = min(first.limits.max_in_flight, first.limits.max_calls)
 
 
-def _describe_difference(one: ClientSession, other: ClientSession) -> str | None:
+def _describe_difference(one: ClientWire, other: ClientWire) -> str | None:
     """With any, one rank could refuse a call that the other runs, or run it in another order."""
     subjects: list[tuple[str, Any, Any]] = [
         ("the method", one.offer.methods, other.offer.methods),

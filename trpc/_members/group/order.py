@@ -52,6 +52,9 @@ class Order:
     def __iter__(self) -> Iterator[Ticket]:
         return iter(self._tickets)
 
+    def __contains__(self, ticket: Ticket) -> bool:
+        return ticket in self._tickets
+
     def is_empty(self) -> bool:
         return not self._tickets
 
@@ -196,6 +199,10 @@ class Order:
         if broadcast is not None and not broadcast.has_ended() and self.group.make_error is None:
             ticket.request = ticket.interruption = None
             broadcast.is_suspect |= is_suspect
+            if broadcast.has_reached_a_rank():
+                broadcast.give_back_arguments()
+            elif not broadcast.is_sent():
+                broadcast.cancel()  # now, before its arguments can change
             if needs_turn:
                 self._turns.join(ticket)
             name = f"wait for the ranks of {broadcast.method!r}"

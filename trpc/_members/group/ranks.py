@@ -52,7 +52,7 @@ class Group(Supervisor):
             raise self._start_error or error from None
         self._order.channels = [member._child.channel for member in self.members if member._child]
         if (end := self._order.channels[0].end) is not None:
-            self._offer = end.session.offer
+            self._offer = end.wire.offer
         self.state = "ready"
 
     def encode(self, method: str, values: Values, stream_types: tuple[type, ...]) -> Encoded:
@@ -102,7 +102,15 @@ class Group(Supervisor):
         order.line_up_to_send(ticket, needs_turn=needs_turn)
         if inlet is None:
             return partial(order.call, ticket, request)
+        if needs_turn:
+            inlet.before_abandon = partial(self._line_up_close, ticket)
         return partial(run_stream, order, ticket, request, inlet, needs_turn=needs_turn)
+
+    def _line_up_close(self, ticket: Ticket) -> None:
+        """A generator's cleanup comes before whatever its reader calls next."""
+        if ticket in self._order:
+            self._batches.close_all()
+            self._order.line_up_for_turn(ticket)
 
     def _fail_awaited_calls(self, make_error: MakeError) -> None:
         for ticket in self._order:

@@ -35,7 +35,7 @@ class Rows:
         self._attempts: list[Attempt] = [attempts[0] for attempts in broadcast.attempts]
         self._inlets = [cast(Inlet, attempt.inlet) for attempt in self._attempts]
         self._connections = [cast(Connection[Any], each.connection) for each in self._attempts]
-        limits = self._connections[0].session.limits
+        limits = self._connections[0].wire.limits
         items = min(limits.max_stream_items, window or limits.max_stream_items)
         self._window_bytes = limits.max_stream_bytes
         # Each rank's bytes: that have gone into rows, and that the reader has taken.

@@ -1,9 +1,9 @@
 """What both ends of a connection share: the handshake, streams and their credit, the goodbye.
 
-The driver gives a session each frame with `receive`, and then calls `next_event` until that
+The driver gives a wire each frame with `receive`, and then calls `next_event` until that
 returns None. Messages are read one event at a time, so what the driver does about one event, such
 as cancelling a call, holds for the next. Commands put messages in the outbox, from which the
-driver takes frames. A session never calls the driver.
+driver takes frames. A wire never calls the driver.
 """
 
 from collections import deque
@@ -42,8 +42,8 @@ class Window:
         self.bytes_spent += size
 
 
-class Session:
-    """One end of one connection. It raises ProtocolError if the peer must be dropped."""
+class Wire:
+    """The protocol at one end of a connection. It raises ProtocolError to drop the peer."""
 
     state: ConnectionState
 

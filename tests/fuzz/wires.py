@@ -4,7 +4,7 @@ from trpc._codec import Decoder, Encoder
 from trpc._connection.failures import to_error
 from trpc._errors import RPCEncodeError
 from trpc._limits import LARGE, Limits
-from trpc._protocol import ClientSession, Code, Failure, Kind, Method, Mode, Offer, ServerSession
+from trpc._protocol import ClientWire, Code, Failure, Kind, Method, Mode, Offer, ServerWire
 
 from .trees import bytes_of
 
@@ -21,7 +21,7 @@ def _payload(is_large):
 
 
 class _End:
-    """It stands where a connection would, and relies on the session for just as much."""
+    """It stands where a connection would, and relies on the wire for just as much."""
 
     def __init__(self):
         self.reading = set()
@@ -40,25 +40,25 @@ class _End:
                     )
                 case bytes():
                     self._receive(step)
-                case [str(command), int(id), option] if self.session.is_ready:
+                case [str(command), int(id), option] if self.wire.is_ready:
                     self._obey(command, id, option)
-            self.session.outbox.take()
-            while self.session.outbox.copying:
-                self.session.outbox.take()
+            self.wire.outbox.take()
+            while self.wire.outbox.copying:
+                self.wire.outbox.take()
 
     def _receive(self, frame, attachment=None):
-        self.session.receive(frame, attachment)
-        while (event := self.session.next_event()) is not None:
+        self.wire.receive(frame, attachment)
+        while (event := self.wire.next_event()) is not None:
             fields = [getattr(event, name) for name in event.__slots__]
             getattr(self, f"on_{type(event).__name__.lower()}")(*fields)
 
     def _obey(self, command, id, option):
-        if command == "item" and self.session.has_room(LARGE + 1):
-            self.session.send_item(id, _payload(option))
+        if command == "item" and self.wire.has_room(LARGE + 1):
+            self.wire.send_item(id, _payload(option))
         elif command == "grant":
-            self.session.grant(id, 5, 5 * LARGE)
+            self.wire.grant(id, 5, 5 * LARGE)
         elif command == "goodbye":
-            self.session.say_goodbye(Failure(Code.CANCELLED, "goodbye"))
+            self.wire.say_goodbye(Failure(Code.CANCELLED, "goodbye"))
 
     def _decode(self, decode, *arguments):
         try:
@@ -73,7 +73,7 @@ class _End:
 
     def on_goodbye(self, failure):
         str(to_error(failure))
-        self.session.close()
+        self.wire.close()
 
     def on_drain(self, failure):
         str(to_error(failure))
@@ -87,7 +87,7 @@ class _End:
 class ServerEnd(_End):
     def __init__(self):
         super().__init__()
-        self.session = ServerSession(LIMITS, self)
+        self.wire = ServerWire(LIMITS, self)
         self.calls = {}
         self.unopened = set()
 
@@ -97,26 +97,26 @@ class ServerEnd(_End):
             self.unopened.discard(id)
             self.open_sessions.discard(id)
             if command == "result":
-                self.session.send_result(id, _payload(option))
+                self.wire.send_result(id, _payload(option))
             elif command == "end":
-                self.session.send_end(id)
+                self.wire.send_end(id)
             else:
-                self.session.send_error(id, Failure(Code.RAISED, "it raised"))
+                self.wire.send_error(id, Failure(Code.RAISED, "it raised"))
         elif command == "open" and id in self.unopened:
             self.unopened.remove(id)
             if option is True:
-                self.session.turn_into_stream(id)
-            elif not self.session.said_goodbye:
+                self.wire.turn_into_stream(id)
+            elif not self.wire.said_goodbye:
                 self.open_sessions.add(id)
-                self.session.send_opened(id, {"method": Method(Kind.FUNCTION)})
+                self.wire.send_opened(id, {"method": Method(Kind.FUNCTION)})
         elif command == "close":
             self.reading.discard(id)
-            self.session.close_stream(id)
+            self.wire.close_stream(id)
         else:
             super()._obey(command, id, option)
 
     def on_ready(self):
-        self.session.welcome(Offer())
+        self.wire.welcome(Offer())
 
     def on_call(self, id, method, payload, mode, time_left, streams, turn, within):
         inputs = range(id + 1, id + 1 + streams)
@@ -126,11 +126,11 @@ class ServerEnd(_End):
             self.unopened.add(id)
         self.calls[id] = inputs
         self.reading.update(inputs)
-        self.session.release_call(len(payload))
+        self.wire.release_call(len(payload))
         self._decode(_DECODER.decode_arguments, payload, inputs)
 
     def on_join(self, group):
-        self.session.answer_join("yes")
+        self.wire.answer_join("yes")
 
     def on_end(self, id):
         self.reading.remove(id)
@@ -142,32 +142,32 @@ class ServerEnd(_End):
 class ClientEnd(_End):
     def __init__(self):
         super().__init__()
-        self.session = ClientSession(LIMITS, self)
+        self.wire = ClientWire(LIMITS, self)
         self.calls = {}
 
     def _obey(self, command, id, option):
-        if command == "call" and self.session.has_slot():
+        if command == "call" and self.wire.has_slot():
             mode, streams = id % 3, id // 3 % 3
-            id = self.session.start_call("method", _payload(option), mode, None, streams)
+            id = self.wire.start_call("method", _payload(option), mode, None, streams)
             self.calls[id] = mode
             if mode == Mode.STREAM:
                 self.reading.add(id)
-        elif command == "enter" and self.session.has_slot():
+        elif command == "enter" and self.wire.has_slot():
             self._start(Mode.SESSION, option, id if id in self.open_sessions else -1)
-        elif command == "call within" and id in self.open_sessions and self.session.has_slot():
+        elif command == "call within" and id in self.open_sessions and self.wire.has_slot():
             self._start(Mode.UNARY, option, id)
         elif command == "leave" and id in self.open_sessions:
-            self.session.leave(id, option is True)
+            self.wire.leave(id, option is True)
         elif command == "cancel" and id in self.calls:
             self._retire(id)
-            self.session.cancel(id)
+            self.wire.cancel(id)
         elif command == "end":
-            self.session.end_stream(id)
+            self.wire.end_stream(id)
         else:
             super()._obey(command, id, option)
 
     def _start(self, mode, is_large, within):
-        id = self.session.start_call("method", _payload(is_large), mode, within=within)
+        id = self.wire.start_call("method", _payload(is_large), mode, within=within)
         self.calls[id] = mode
 
     def on_opened(self, id, offer):

@@ -7,7 +7,7 @@ import pytest
 import trpc
 from trpc._errors import ProtocolError
 from trpc._limits import KIB, LARGE, MAX_FRAME_SIZE, MIB, Limits
-from trpc._protocol import ClientSession, Code, Failure, Kind, Method, Mode, Offer, ServerSession
+from trpc._protocol import ClientWire, Code, Failure, Kind, Method, Mode, Offer, ServerWire
 from trpc._protocol.messages import (
     ACK,
     BULK,
@@ -35,58 +35,58 @@ def call(id, mode=Mode.UNARY, streams=0, time_left=None):
 
 
 def test_the_handshake_agrees_on_the_lower_of_each_limit():
-    client = End(ClientSession, max_nesting=10, max_in_flight=9000)
-    server = End(ServerSession, max_nesting=20, max_in_flight=7)
+    client = End(ClientWire, max_nesting=10, max_in_flight=9000)
+    server = End(ServerWire, max_nesting=20, max_in_flight=7)
     exchange(client, server)
-    server.session.welcome(Offer())
+    server.wire.welcome(Offer())
     exchange(client, server)
-    assert client.session.limits == server.session.limits == Limits(max_nesting=10, max_in_flight=7)
+    assert client.wire.limits == server.wire.limits == Limits(max_nesting=10, max_in_flight=7)
 
 
 def test_the_handshake_tells_the_client_how_each_method_is_run():
     offer = Offer({"add": Method(Kind.FUNCTION), "embed": Method(Kind.BATCHED, 8, 0.5, True)}, 3, 7)
-    client, server = End(ClientSession), End(ServerSession)
+    client, server = End(ClientWire), End(ServerWire)
     exchange(client, server)
-    server.session.welcome(offer)
+    server.wire.welcome(offer)
     exchange(client, server)
-    assert client.session.offer == offer
+    assert client.wire.offer == offer
 
 
 def test_a_ping_is_answered_behind_a_large_call_although_no_slot_is_free():
     client, server = ready_ends(max_in_flight=1)
-    client.session.start_call("method", payload(1, 8 * MIB), Mode.UNARY)
-    number = client.session.ping()
-    while client.session.pongs < number:
-        assert not server.session.calls or not client.session.outbox.holds(0)
+    client.wire.start_call("method", payload(1, 8 * MIB), Mode.UNARY)
+    number = client.wire.ping()
+    while client.wire.pongs < number:
+        assert not server.wire.calls or not client.wire.outbox.holds(0)
         assert exchange(client, server)
     assert [event[0] for event in server.take_events()] == ["call"]
     assert client.take_events() == [("status",)]
 
 
 @pytest.mark.parametrize(
-    ("session", "greeting"),
+    ("wire", "greeting"),
     [
-        (ServerSession, [HELLO, "trpc", 1, {}, ["drain", "queue"]]),
-        (ServerSession, [HELLO, "trpc", VERSION + 1, "any", "fields"]),
-        (ClientSession, [WELCOME, "trpc", 1, {}]),
-        (ClientSession, [WELCOME, "trpc", VERSION + 1, {}]),
+        (ServerWire, [HELLO, "trpc", 1, {}, ["drain", "queue"]]),
+        (ServerWire, [HELLO, "trpc", VERSION + 1, "any", "fields"]),
+        (ClientWire, [WELCOME, "trpc", 1, {}]),
+        (ClientWire, [WELCOME, "trpc", VERSION + 1, {}]),
     ],
 )
-def test_another_version_gets_an_error_that_names_both_and_says_to_upgrade(session, greeting):
+def test_another_version_gets_an_error_that_names_both_and_says_to_upgrade(wire, greeting):
     older, newer = sorted([greeting[2], VERSION])
     with pytest.raises(ProtocolError, match=f"version {older}.*version {newer}; upgrade"):
-        End(session).hear(greeting)
+        End(wire).hear(greeting)
 
 
 async def test_a_client_of_another_version_is_told_so(backend, address, monkeypatch):
-    greet = ClientSession._greet
+    greet = ClientWire._greet
 
-    def greet_as_version_zero(session, kind):
+    def greet_as_version_zero(wire, kind):
         with monkeypatch.context() as patch:
             patch.setattr("trpc._protocol.messages.VERSION", 0)
-            greet(session, kind)
+            greet(wire, kind)
 
-    monkeypatch.setattr(ClientSession, "_greet", greet_as_version_zero)
+    monkeypatch.setattr(ClientWire, "_greet", greet_as_version_zero)
     async with trpc.serve({}, address) as server, trpc.connect(server.address) as client:
         with pytest.raises(trpc.RPCConnectionLost, match="version 0, and the other") as caught:
             await client.anything()
@@ -95,13 +95,13 @@ async def test_a_client_of_another_version_is_told_so(backend, address, monkeypa
 
 def test_nothing_is_called_before_the_handshake():
     with pytest.raises(ProtocolError, match="out of place"):
-        End(ServerSession).hear(call(0))
+        End(ServerWire).hear(call(0))
 
 
 def test_whatever_is_ready_goes_in_one_frame():
     client, _ = ready_ends()
     for number in range(100):
-        client.session.start_call("method", payload(number, 100), Mode.UNARY)
+        client.wire.start_call("method", payload(number, 100), Mode.UNARY)
     client.flush()
     assert len(client.sent) == 1
 
@@ -109,14 +109,14 @@ def test_whatever_is_ready_goes_in_one_frame():
 def test_only_a_payload_over_a_mebibyte_is_overtaken():
     client, server = ready_ends()
     for number, size in enumerate([LARGE, 4, LARGE + 1, 4, 5 * MIB, LARGE]):
-        client.session.start_call("method", payload(number, size), Mode.UNARY)
+        client.wire.start_call("method", payload(number, size), Mode.UNARY)
     exchange(client, server)
     assert [identify(event[3])[0] for event in server.take_events()] == [0, 1, 3, 5, 2, 4]
 
 
 def test_a_large_payload_travels_in_chunks_under_credit():
     client, server = ready_ends()
-    client.session.start_call("method", payload(1, 20 * MIB), Mode.UNARY)
+    client.wire.start_call("method", payload(1, 20 * MIB), Mode.UNARY)
     for _ in range(10):
         client.flush()
     assert sum(len(frame) for frame, _ in client.sent) < 2 * MIB + 300 * KIB
@@ -127,9 +127,9 @@ def test_a_large_payload_travels_in_chunks_under_credit():
 
 def test_the_largest_batch_fits_a_frame():
     client, server = ready_ends()
-    client.session.start_call("m" * 256, payload(0, 255 * KIB), Mode.UNARY)
+    client.wire.start_call("m" * 256, payload(0, 255 * KIB), Mode.UNARY)
     for number in range(600):
-        client.session.start_call("€" * 256, payload(number, LARGE if number == 250 else 4), 0)
+        client.wire.start_call("€" * 256, payload(number, LARGE if number == 250 else 4), 0)
     client.flush()
     assert max(len(frame) for frame, _ in client.sent) <= MAX_FRAME_SIZE
     exchange(client, server)
@@ -138,9 +138,9 @@ def test_the_largest_batch_fits_a_frame():
 
 def test_a_reply_to_an_unknown_finished_or_cancelled_call_is_dropped_and_counted():
     client, _ = ready_ends()
-    finished, cancelled = (client.session.start_call("m", b"", Mode.UNARY) for _ in range(2))
+    finished, cancelled = (client.wire.start_call("m", b"", Mode.UNARY) for _ in range(2))
     client.hear([RESULT, finished, b"first", 0])
-    client.session.cancel(cancelled)
+    client.wire.cancel(cancelled)
     client.hear(
         [RESULT, finished, b"again", 0],
         [RESULT, cancelled, b"late", 0],
@@ -149,7 +149,7 @@ def test_a_reply_to_an_unknown_finished_or_cancelled_call_is_dropped_and_counted
         [ERROR, 72, Code.RAISED, "", None, None],
     )
     assert client.take_events() == [("result", finished, b"first"), ("confirmed", cancelled, False)]
-    assert (client.session.dropped_replies, client.session.calls) == (5, {})
+    assert (client.wire.dropped_replies, client.wire.calls) == (5, {})
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,7 @@ def test_a_bare_chunk_must_be_as_announced_and_belong_to_a_payload(messages, rea
 @pytest.mark.parametrize("limits", [{"max_stream_items": 2}, {"max_stream_bytes": 5}])
 def test_a_server_that_oversteps_a_streams_credit_is_dropped(limits):
     client, _ = ready_ends(**limits)
-    item = [ITEM, client.session.start_call("m", b"", Mode.STREAM), b"abc", 0]
+    item = [ITEM, client.wire.start_call("m", b"", Mode.STREAM), b"abc", 0]
     client.hear(item, item)
     with pytest.raises(ProtocolError, match="overstepped its credit"):
         client.hear(item)
@@ -218,10 +218,10 @@ def test_what_is_no_frame_is_refused(frame):
 
 def test_the_goodbye_comes_behind_every_reply_that_was_made():
     client, server = ready_ends()
-    id = client.session.start_call("m", b"", Mode.UNARY)
+    id = client.wire.start_call("m", b"", Mode.UNARY)
     exchange(client, server)
-    server.session.send_result(id, payload(1, 5 * MIB))
-    server.session.say_goodbye(Failure(Code.CANCELLED, "bye"))
+    server.wire.send_result(id, payload(1, 5 * MIB))
+    server.wire.say_goodbye(Failure(Code.CANCELLED, "bye"))
     exchange(client, server)
     assert [event[0] for event in client.take_events()] == ["result", "goodbye"]
 
@@ -257,5 +257,5 @@ def test_a_frame_is_ordinary_cbor_however_it_was_packed(id, size):
 def test_a_run_of_items_is_held_to_the_same_rules_as_single_ones(bodies):
     client, _ = ready_ends(max_stream_items=2, max_stream_bytes=5)
     with pytest.raises(ProtocolError):
-        client.hear([ITEMS, client.session.start_call("m", b"", Mode.STREAM), bodies])
+        client.hear([ITEMS, client.wire.start_call("m", b"", Mode.STREAM), bodies])
     assert client.take_events() == []
