@@ -38,6 +38,10 @@ class Model:
 model = Model()
 
 
+def annotated(lr: float = 0.1, steps: int | None = None, fast: "bool" = False):
+    return model
+
+
 @pytest.fixture
 def command(run):  # noqa: F811
     return run
@@ -85,6 +89,12 @@ def test_a_rank_adds_its_number_on_its_host_to_the_port(serve, env):
         ("Model --bind=tcp://127.0.0.1:0 --rank-ports", "1", "needs a first port"),
         ("Model --bind=tcp://127.0.0.1:0 --arg 3", "", "takes NAME=JSON, not '3'"),
         ("Model --bind=tcp://127.0.0.1:0 --arg a=[1,", "", "is not JSON"),
+        ("Model --bind=tcp://127.0.0.1:0 --arg a=.01", "", "write 0.01, or"),
+        ("Model --bind=tcp://127.0.0.1:0 --arg a=False", "", "write false, or"),
+        ("Model --bind=tcp://127.0.0.1:0 --arg a=1,2", "", "write [1, 2], or"),
+        ("annotated --bind=tcp://127.0.0.1:0 --arg lr=low", "", "takes float, not the text"),
+        ("annotated --bind=tcp://127.0.0.1:0 --arg steps=1k", "", "takes int, not the text"),
+        ("annotated --bind=tcp://127.0.0.1:0 --arg fast=no", "", "true or false"),
         ("Model --bind=tcp://127.0.0.1:0 --arg a=1 --arg a=2", "", "given twice"),
         ("model --bind=tcp://127.0.0.1:0 --arg a=1", "", "for a class or a factory"),
         ("Model --bind=tcp://127.0.0.1:0 --one-thread --num-workers=4", "", "one or the other"),

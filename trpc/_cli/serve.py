@@ -16,7 +16,7 @@ from .._server.server import open_bind_problem
 from .._spawn import names
 from .._transport import Address, check_settings, read_key
 from . import terminal
-from .call_arguments import parse_arguments
+from .factory_arguments import parse_keywords, refuse_misplaced_text
 from .options import add_tls_arguments, seconds, tls_context
 
 
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
     if args.rank_ports:
         address = _add_local_rank(address)
     _check_address(address, ServerSettings.parse(options))
-    keywords = _parse_keywords(args.arg)
+    keywords = parse_keywords(args.arg)
     # An installed command, unlike `python -m`, does not look in the working directory.
     sys.path.insert(0, os.getcwd())
     factory = _as_factory(_load(names.resolve, args.service), keywords)
@@ -119,14 +119,6 @@ def _add_local_rank(address: Address) -> Address:
     return replace(address, port=address.port + int(rank))
 
 
-def _parse_keywords(words: list[str]) -> dict[str, Any]:
-    for word in words:
-        name, equals, _ = word.partition("=")
-        if not (equals and name.isidentifier()):
-            raise ValueError(f"--arg takes NAME=JSON, not {word!r}")
-    return parse_arguments(words)[1]
-
-
 def _check_address(address: Address, settings: ServerSettings) -> None:
     if address.scheme in ("inproc", "memory"):
         raise ValueError(f"no other process can reach {address}; use unix://, ipc:// or tcp://")
@@ -154,6 +146,7 @@ def _load(resolve: Callable[[str], Any], name: str) -> Any:
 def _as_factory(target: Any, keywords: dict[str, Any]) -> Callable[[], Any]:
     # Not callable(): an instance with __call__, such as a model, is a service itself.
     if names.is_code(target) or isinstance(target, partial):
+        refuse_misplaced_text(target, keywords)
         return partial(target, **keywords)
     if keywords:
         raise ValueError(f"--arg is for a class or a factory, not for a {type(target).__name__}")
