@@ -29,6 +29,12 @@ _LONGEST_CLIENT_GREETING = 32 * KIB
 # Then the host's next address is tried, or the same one afresh.
 _LONGEST_CONNECT = 3.0
 
+_WHOM_IT_TRUSTS = {
+    "client": "a client trusts the system's authorities, unless --tls-ca or tls= names one",
+    "server": "a server trusts the authorities that its --tls-ca or tls= names",
+}
+_WRONG_PURPOSE = "is not meant for a {0}; issue it with extendedKeyUsage={0}Auth"
+
 # What the alert of a peer means, by the end of OpenSSL's name for it.
 _ALERTS = {
     "CERTIFICATE_EXPIRED": "the {own}'s certificate has expired",
@@ -36,7 +42,7 @@ _ALERTS = {
     "UNKNOWN_CA": "the {own}'s certificate comes from an authority that it does not trust",
     "CERTIFICATE_REQUIRED": "the {own} has no certificate; give it one",
     "BAD_CERTIFICATE": "the {own}'s certificate names another host, or is not valid yet",
-    "UNSUPPORTED_CERTIFICATE": "the {own}'s certificate is not meant for a {own}",
+    "UNSUPPORTED_CERTIFICATE": "the {own}'s certificate " + _WRONG_PURPOSE.format("{own}"),
     "DECRYPT_ERROR": "the {own}'s certificate was not signed by the authority that it names",
     "PROTOCOL_VERSION": "they have no version of TLS in common",
     "HANDSHAKE_FAILURE": "one of them lacks a certificate, or they have no cipher in common",
@@ -77,6 +83,9 @@ def _explaining_refusals(own: str, peer: str) -> Iterator[None]:
         why = error.verify_message.rstrip(".")
         if "issuer" in why or "self" in why or "signature" in why:
             why = f"it comes from an authority that the {own} does not trust ({why})"
+            why += f"; {_WHOM_IT_TRUSTS[own]}"
+        elif "purpose" in why:
+            why = "it " + _WRONG_PURPOSE.format("server" if own == "client" else "client")
         raise RPCAuthError(f"the certificate of the {peer} was refused: {why}") from None
     except (ssl.SSLZeroReturnError, ssl.SSLEOFError):
         raise ConnectionResetError("the peer hung up during the handshake") from None

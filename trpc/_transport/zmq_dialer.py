@@ -151,8 +151,8 @@ class ZmqDialer(Dialer):
             raise ConnectionResetError(errno.ECONNRESET, "the handshake failed")
         raise RPCAuthError(
             f"every handshake with {self._address} fails. Either the keys differ or one side has "
-            "none, or what listens there is no trpc server of this scheme (a port-forward with "
-            "nothing behind it, say)"
+            "none, or what listens there is no trpc server of this scheme (is it on tls://, or "
+            "a port-forward with nothing behind it?)"
         )
 
     def close(self) -> None:

@@ -190,7 +190,7 @@ async def test_mixing_up_tcp_and_tls_gives_an_error_that_says_so(authority, capl
         mistaken = address.replace("tcp", "tls")
         assert "is it on tcp://" in await refusal(mistaken, None, trpc.RPCConnectionLost)
     async with serving(server_context(authority.issue())) as address:
-        assert "no trpc server of this scheme" in await refusal(address.replace("tls", "tcp"), None)
+        assert "is it on tls://" in await refusal(address.replace("tls", "tcp"), None)
     assert "does not speak TLS" in caplog.text
 
 
@@ -218,6 +218,42 @@ async def test_options_that_cannot_work_are_refused_and_leave_nothing_open(autho
     with pytest.raises(TypeError, match=r"tls takes an ssl\.SSLContext, not bool"):
         trpc.connect("tls://127.0.0.1:1", tls=True)
     assert holdings() == before
+
+
+def test_read_tls_refuses_a_servers_expired_certificate(authority):
+    for ca in (None, authority.file):
+        assert trpc.read_tls(authority.issue(), ca=ca, server=True)
+        with pytest.raises(ValueError, match="has expired"):
+            trpc.read_tls(authority.issue(**EXPIRED), ca=ca, server=True)
+
+
+def test_read_tls_says_what_to_do_about_a_missing_or_encrypted_key(authority, tmp_path):
+    with pytest.raises(ValueError, match="no private key; give --tls-key"):
+        trpc.read_tls(authority.file, server=True)
+    certificate, key = authority.issue(), tmp_path / "encrypted.key"
+    encrypt = ["openssl", "pkey", "-aes256", "-passout", "pass:secret"]
+    subprocess.run([*encrypt, "-in", certificate, "-out", key], check=True)
+    with pytest.raises(ValueError, match="is encrypted; decrypt it with `openssl pkey"):
+        trpc.read_tls(certificate, key, server=True)
+
+
+async def test_a_client_is_told_whom_it_trusts(other_authority):
+    async with serving(server_context(other_authority.issue())) as address:
+        assert "system's authorities, unless --tls-ca or tls=" in await refusal(address, None)
+
+
+async def test_a_certificate_that_is_only_for_servers_names_the_usage_it_lacks(
+    authority, tmp_path, caplog
+):
+    own = tmp_path / "own.pem"
+    make = (
+        "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=a -addext extendedKeyUsage=serverAuth"
+    )
+    await anyio.run_process([*make.split(), "-keyout", own, "-out", own])
+    async with serving(server_context(authority.issue(), own)) as address:
+        tls = client_context(authority.file, own)
+        assert "extendedKeyUsage=clientAuth" in await refusal(address, tls)
+        await logged(caplog, "extendedKeyUsage=clientAuth")
 
 
 def test_read_tls_names_the_file_that_it_cannot_use(authority, other_authority):
