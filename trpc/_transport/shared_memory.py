@@ -126,9 +126,12 @@ class Pool:
         return Lease(self, segment, size)
 
     def can_lend(self, lease: Lease) -> bool:
-        if lease.is_common:  # its pool's link may have closed, and its descriptor with it
-            return not self._is_closed and not lease.pool._is_closed
-        return lease.pool is self
+        if not lease.is_common:
+            return lease.pool is self
+        # Its pool's link may have closed, and its descriptor with it.
+        is_open = not self._is_closed and not lease.pool._is_closed
+        # Every link of a group lends to this peer, which maps only so many segments.
+        return is_open and len(self._common_loans) < MOST_SEGMENTS
 
     def lend_common(self, lease: Lease) -> tuple[int, int]:
         """A number for this loan, and a descriptor to pass on and close."""

@@ -8,6 +8,7 @@ import pytest
 import trpc
 from trpc._limits import COPIED_AT_ONCE
 from trpc._transport import linux
+from trpc._transport.shared_memory import MOST_SEGMENTS
 
 from ..transport.arrays import MIB, Arrays, filled, holds_only, segment_of
 
@@ -67,3 +68,22 @@ def test_memory_that_is_sealed_for_ranks_cannot_be_mapped_for_writing():
             linux.map_file(fd)
     finally:
         os.close(fd)
+
+
+class Keeper:
+    def __init__(self):
+        self._kept = []
+
+    def keep(self, array):
+        self._kept.append(array)
+
+    def count_whole(self):
+        return sum(holds_only(array, n) for n, array in enumerate(self._kept))
+
+
+async def test_ranks_may_keep_more_values_than_they_may_map():
+    count = 5 * MOST_SEGMENTS
+    async with trpc.group(Keeper, size=5) as ranks:
+        for n in range(count):
+            await ranks.keep(filled(n, MIB + 4096))
+        assert await ranks.count_whole() == [count] * 5
