@@ -101,7 +101,7 @@ class Process:
             with ExitStack() as stack:
                 service = plan.factory(self)
                 one_thread = stack.enter_context(OneThread()) if plan.one_thread else None
-                middleware = map(resolve_middleware, plan.server_options["middleware"])
+                middleware = map(resolve_middleware, plan.server_options.get("middleware", ()))
                 options = plan.server_options | {"middleware": list(middleware)}
                 async with trpc.serve(service, self.network.address, **options) as server:
                     server._dispatcher.workers.adopt(one_thread, None)
