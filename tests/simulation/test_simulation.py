@@ -16,7 +16,7 @@ from trpc._server.call import ServerCall
 from trpc._server.end import ServerEnd
 
 from .checks import check
-from .ledger import Violation
+from .sabotage import sabotage_test
 from .schedule import plan
 from .simulate import simulate
 from .world import play
@@ -134,20 +134,4 @@ SABOTAGES = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("owner", "name", "sabotage", "promise"), SABOTAGES, ids=[s[2].__name__ for s in SABOTAGES]
-)
-def test_a_broken_promise_is_caught(monkeypatch, owner, name, sabotage, promise):
-    def broken_promises(seed):
-        schedule = plan(seed)
-        ledger = play(schedule)
-        check(schedule, ledger)
-        return {violation.promise for violation in ledger.violations}
-
-    with monkeypatch.context() as patch:
-        patch.setattr(owner, name, sabotage)
-        seed = next((seed for seed in range(300) if promise in broken_promises(seed)), None)
-        assert seed is not None
-        with pytest.raises(Violation, match=f"--first-seed {seed} "):
-            simulate(seed)
-    assert not broken_promises(seed)
+test_a_broken_promise_is_caught = sabotage_test(SABOTAGES, range(300), plan, play, check)

@@ -1,11 +1,10 @@
 """A quick batch of a group's schedules, and proof that the checks catch a group that is broken."""
 
-import pytest
-
 from trpc._members.group import broadcast
 from trpc._members.group.order import Order
 from trpc._server.call import CALLER_LEFT, ServerCall
 
+from ..sabotage import sabotage_test
 from . import check, plan, play, simulate
 
 # Those that `python -m tests.simulation` plays as groups.
@@ -51,18 +50,4 @@ SABOTAGES = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("owner", "name", "sabotage", "promise"), SABOTAGES, ids=[s[2].__name__ for s in SABOTAGES]
-)
-def test_a_broken_promise_is_caught(monkeypatch, owner, name, sabotage, promise):
-    def broken_promises(seed):
-        schedule = plan(seed)
-        ledger = play(schedule)
-        check(schedule, ledger)
-        return {violation.promise for violation in ledger.violations}
-
-    with monkeypatch.context() as patch:
-        patch.setattr(owner, name, sabotage)
-        seed = next((seed for seed in SEEDS if promise in broken_promises(seed)), None)
-    assert seed is not None
-    assert not broken_promises(seed)
+test_a_broken_promise_is_caught = sabotage_test(SABOTAGES, SEEDS, plan, play, check)

@@ -1,13 +1,12 @@
 """A quick batch of a pool's schedules, and proof that the checks catch a pool that is broken."""
 
-import pytest
-
 from trpc._members.dispatch import Dispatch
 from trpc._members.keeper import Keeper
 from trpc._members.pool import Pool
 from trpc._members.queue import CallQueue
 from trpc._members.replica import Replica
 
+from ..sabotage import sabotage_test
 from . import check, plan, play, simulate
 
 # Those that `python -m tests.simulation` gives to pools, so that it can replay them.
@@ -89,18 +88,4 @@ SABOTAGES = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("owner", "name", "sabotage", "promise"), SABOTAGES, ids=[s[2].__name__ for s in SABOTAGES]
-)
-def test_a_broken_promise_is_caught(monkeypatch, owner, name, sabotage, promise):
-    def broken_promises(seed):
-        schedule = plan(seed)
-        ledger = play(schedule)
-        check(schedule, ledger)
-        return {violation.promise for violation in ledger.violations}
-
-    with monkeypatch.context() as patch:
-        patch.setattr(owner, name, sabotage)
-        seed = next((seed for seed in SEEDS if promise in broken_promises(seed)), None)
-        assert seed is not None
-    assert not broken_promises(seed)
+test_a_broken_promise_is_caught = sabotage_test(SABOTAGES, SEEDS, plan, play, check)

@@ -1,11 +1,10 @@
 """A quick batch of schedules with sessions, and proof that the checks catch a broken product."""
 
-import pytest
-
 from trpc._runtime import Line
 from trpc._server.end import ServerEnd
 from trpc._server.session import ServedSession
 
+from ..sabotage import sabotage_test
 from . import check, plan, play, simulate
 
 
@@ -55,18 +54,4 @@ SABOTAGES = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("owner", "name", "sabotage", "promise"), SABOTAGES, ids=[s[2].__name__ for s in SABOTAGES]
-)
-def test_a_broken_promise_is_caught(monkeypatch, owner, name, sabotage, promise):
-    def broken_promises(seed):
-        schedule = plan(seed)
-        ledger = play(schedule)
-        check(schedule, ledger)
-        return {violation.promise for violation in ledger.violations}
-
-    with monkeypatch.context() as patch:
-        patch.setattr(owner, name, sabotage)
-        seed = next((seed for seed in range(500) if promise in broken_promises(seed)), None)
-        assert seed is not None
-    assert not broken_promises(seed)
+test_a_broken_promise_is_caught = sabotage_test(SABOTAGES, range(7, 5000, 10), plan, play, check)
