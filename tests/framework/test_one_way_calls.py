@@ -1,6 +1,7 @@
 """One-way calls are children of their block: none is dropped without a word."""
 
 import os
+import queue
 import subprocess
 import sys
 import time
@@ -12,7 +13,7 @@ import trio
 import trpc
 from trpc.testing import Network, joined
 
-from .journal import Journal
+from .journal import PATIENCE, Journal
 
 ONE_WAY = {"need_response": False}
 
@@ -254,10 +255,13 @@ def test_a_script_that_calls_exit_delivers_them(opening, tmp_path):
         "    for n in range(200): c.write(n).remote_future(need_response=False)\n"
         "    sys.exit()"
     )
-    path = tmp_path / "diary"
-    with trpc.spawn(Diary, args=[str(path)], address=address, num_workers=1) as diary:
+    numbers = queue.Queue(200)
+    with trpc.RPCServer(None, num_workers=1) as server:
+        server.register_function(lambda number: numbers.put(number), "write")
+        server.bind(address)
+        server.start()
         subprocess.run([sys.executable, "-c", script], check=True)
-        assert len(diary.read(str(path)).remote().split()) == 200
+        assert [numbers.get(timeout=PATIENCE) for _ in range(200)] == list(range(200))
 
 
 async def test_a_shutdown_logs_one_line_for_all_that_it_ends(caplog):

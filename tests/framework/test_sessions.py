@@ -371,7 +371,7 @@ async def test_a_server_that_drains_serves_its_open_sessions_to_their_end(autoju
 
 
 async def test_in_a_pool_it_stays_on_its_member_through_a_roll_and_ends_with_it(backend):
-    async with trpc.pool(Bank, 2, idempotent=["plain", "amounts"]) as pool:
+    async with trpc.pool(Bank, 2, idempotent=["plain"]) as pool:
         members = trpc.members(pool)
         async with (
             anyio.create_task_group() as tasks,

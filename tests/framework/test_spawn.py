@@ -51,7 +51,7 @@ def test_with_gives_a_blocking_client_and_lets_the_service_tidy_up(tmp_path):
         assert client.get_server_attr("max_message_size") == 1000
         descendants = client.fork().remote(), client.start_program().remote()
         with all_end(*descendants):
-            child.__exit__(None)
+            child.__exit__(None, None, None)
     assert is_gone(child.pid)
     assert diary.read_text() == "tidied up"
     with pytest.raises(RuntimeError, match="only once"), child:

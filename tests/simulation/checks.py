@@ -235,6 +235,9 @@ class _CallCheck:
             "it was made for one server, and ran on the next",
         )
         is_new = run is history.runs[0] and run.started > life.stopping
+        # A one-way call that a full server has taken up keeps its claim to a place.
+        may_have_waited = self.is_one_way and "max_calls" in self.schedule.server_options
+        is_new &= not (may_have_waited and history.began <= life.stopping)
         self.expect(not is_new, "drains", "it started during a shutdown")
         # When each reason to stop arose, and by when the server has to know.
         reasons = [
@@ -244,7 +247,7 @@ class _CallCheck:
         ]
         if self.is_one_way:
             if self.call.size > MIB:  # its time left is counted from its arrival
-                reasons[1] = (self.timeout, math.inf)
+                reasons[-1] = (self.timeout, math.inf)
         else:
             reasons += [(cut, cut) for cut in self.ledger.cuts if cut > run.started]
             reasons += [(cut, math.inf) for cut in self.ledger.cuts if cut == run.started]

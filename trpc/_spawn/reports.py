@@ -141,7 +141,9 @@ class Reports:
 
     def note_hurry(self) -> None:
         """The child of a hurried block has had its time, and is about to be killed."""
-        if self.end is None and not isinstance(self._stop_error, RPCTimeout):
+        has_started = self._start is not None and self._start[0] != "failed"
+        owes_teardown = has_started and not self.is_torn_down and self.end is None
+        if owes_teardown and not isinstance(self._stop_error, RPCTimeout):
             logger.warning(
                 "%s was killed before its teardown had ended, since it has only %g s after an "
                 "exception or a cancellation has left its block, or its group is lost",

@@ -87,8 +87,7 @@ _CARELESS_PROGRAM = """
     sender.echo(1).remote()
     print("connected", flush=True)
     input()
-    for _ in range(40):
-        sender.echo(bytes(500_000)).remote(need_response=False)
+    unsent = [sender.echo(bytes(500_000)).remote_future() for _ in range(40)]
 """
 
 

@@ -331,7 +331,7 @@ class Modal:
 
 async def test_a_closed_generators_cleanup_comes_before_the_next_call():
     async with trpc.group(Modal, 2) as ranks:
-        for _ in range(5):
+        for _ in range(200):  # the reader must leave just as a step ends
             async with ranks.evaluate().remote_streaming(window=2) as stream:
                 await anext(stream)
                 await ranks.mode_now()

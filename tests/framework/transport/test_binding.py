@@ -44,7 +44,7 @@ async def test_a_second_server_is_refused_a_live_address(remote_address, process
 
     first.kill()
     first.wait()
-    assert remote_address.startswith("tcp") or path_of(remote_address).is_socket()
+    assert remote_address.startswith(("tcp", "tls")) or path_of(remote_address).is_socket()
     async with trpc.serve(Subject(), first.address):  # a dead server's is used again
         assert await answers(first.address) == os.getpid()
 

@@ -55,7 +55,7 @@ def _logs_noted(ledger):
     def note(record):
         text = record.getMessage()
         ledger.logged_as_lost += count_lost(record) + _count_dropped(text)
-        if text.startswith("every thread of"):
+        if "has been stuck" in text:
             ledger.first_stuck = min(ledger.first_stuck, trio.current_time())
         is_planned = not record.exc_info or isinstance(record.exc_info[1], Planned | Killed)
         ledger.expect(is_planned and _EXPECTED_LOGS.search(text), "quiet log", text)

@@ -110,6 +110,7 @@ class Group(Supervisor):
         """A generator's cleanup comes before whatever its reader calls next."""
         if ticket in self._order:
             self._batches.close_all()
+            ticket.is_closing = True
             self._order.line_up_for_turn(ticket)
 
     def _fail_awaited_calls(self, make_error: MakeError) -> None:

@@ -45,7 +45,8 @@ async def _take_steps(order: Order, ticket: Ticket, rows: Rows) -> None:
         await rows.deliver()
         if rows.is_ending():
             return
-        order.end_turn(ticket)
+        if not ticket.is_closing:  # this task may learn only at its next wait that its reader left
+            order.end_turn(ticket)
         await ticket.wait(lambda: rows.has_room() or rows.is_ending())
         await order.wait_for_turn(ticket)
         if rows.is_ending():

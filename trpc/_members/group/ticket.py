@@ -23,6 +23,8 @@ class Ticket(Condition):
         self.interruption: MakeError | None = None
         #: Whether the call has been handed to any rank's channel.
         self.has_begun = False
+        #: Whether it is a generator's, and its place in the line of turns is now for the close.
+        self.is_closing = False
         self._runtime = runtime
         self._name_queue = name_queue
 
