@@ -19,7 +19,7 @@ from .._connection.devices import wait_for_device
 from .._connection.failures import timed_out
 from .._connection.stream import Inlet, MergedInlet, Stream
 from .._connection.tracebacks import drop_our_frames
-from .._errors import RPCEncodeError, RPCRemoteError, RPCStreamingError, RPCTimeout
+from .._errors import RPCEncodeError, RPCRemoteError, RPCTimeout
 from .._limits import MAX_METHOD_NAME, check_count, check_seconds
 from .._middleware import Request, run_chain
 from .._protocol import Mode, Offer
@@ -299,8 +299,8 @@ class Caller:
     ) -> None:
         """One `proceed` of a stream. The reader takes its items, and we wait until it has."""
         runtime = self.runtime
-        if merged.open_session is not None:  # its block would not know that the state is new
-            raise RPCStreamingError(f"cannot open the session {request.method!r} a second time")
+        if merged.open_session is not None:
+            raise merged.opened_twice()
         inlet = Inlet(runtime, request.method, merged.changed)
         if (transform := shown._item_transform()) is not None:
             context = portable_context()

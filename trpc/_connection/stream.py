@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from .._codec import Decoder
-from .._errors import RPCRemoteError, RPCTimeout
+from .._errors import RPCRemoteError, RPCStreamingError, RPCTimeout
 from .._runtime import Condition, Runtime, protected, runtime_for_task
 from .devices import to_device
 from .failures import timed_out
@@ -184,9 +184,17 @@ class MergedInlet(Inlet):
     sources: tuple[Inlet, ...] = ()
 
     def follow(self, source: Inlet) -> None:
-        """Its call has been sent."""
+        """Its call has been sent. That news may come after middleware has given the call up."""
+        if source not in self.sources:
+            return
+        if self.open_session not in (None, source.open_session):  # two `proceed`s ran at once
+            return source.close(self.opened_twice())
         self.gpu_decoder, self.open_session = source.gpu_decoder, source.open_session
         self.mark_sent()
+
+    def opened_twice(self) -> RPCStreamingError:
+        """The session's block would not know that the state is new."""
+        return RPCStreamingError(f"cannot open the session {self.method!r} a second time")
 
     def has_item(self) -> bool:
         return not self.has_ended and any(source.has_item() for source in self.sources)

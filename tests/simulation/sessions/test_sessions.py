@@ -55,3 +55,9 @@ SABOTAGES = [
 
 
 test_a_broken_promise_is_caught = sabotage_test(SABOTAGES, range(7, 5000, 10), plan, play, check)
+
+
+def test_a_session_that_opens_as_middleware_gives_it_up_is_not_entered():
+    _, retried = simulate(15857).calls
+    assert retried.outcome == "result"
+    assert [opening.closes for opening in retried.openings] == [["rolled back"], ["resumed"]]
