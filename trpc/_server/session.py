@@ -147,7 +147,8 @@ class ServedSession(ServerCall):
         rollback = RPCCancelled(f"the session {self.handler.name!r} ended without a clean exit")
         try:
             if self.handler.session == "plain":
-                await self._hold_plain(args, kwargs, rollback)
+                with self.dispatcher.workers.kept_open():
+                    await self._hold_plain(args, kwargs, rollback)
             else:
                 self._start()
                 with self.dispatcher.runtime.cancel_scope() as self._scope:
@@ -215,7 +216,9 @@ class ServedSession(ServerCall):
     async def _hold_plain(
         self, args: list[Any], kwargs: dict[str, Any], rollback: RPCCancelled
     ) -> None:
-        context, entered = portable_context(), []
+        context = portable_context()
+        # A server that ends waits for no thread. Then whichever comes second here rolls back.
+        entered: dict[str, Any] = {}
 
         def enter() -> Any:
             manager, modes = self.handler.function(*args, **kwargs), _torch_modes()
@@ -227,7 +230,8 @@ class ServedSession(ServerCall):
                 )
                 manager.__exit__(type(error), error, None)
                 raise error
-            entered.append(manager)
+            if entered.setdefault("manager", manager) is None:
+                manager.__exit__(type(rollback), rollback, None)
             return service
 
         try:
@@ -235,11 +239,11 @@ class ServedSession(ServerCall):
             self._end_turn()
             await self._serve(service, rollback)
         except BaseException as error:
-            if entered:
+            if (manager := entered.setdefault("manager", None)) is not None:
                 thrown = rollback if is_cancellation(error) else error
-                await self._exit_plain(entered[0], context, thrown)
+                await self._exit_plain(manager, context, thrown)
             raise
-        await self._exit_plain(entered[0], context, None)
+        await self._exit_plain(entered["manager"], context, None)
 
     async def _open_in_thread(self, enter: Callable[[], Any]) -> Any:
         """Generators that wait for a lock must leave a thread for the session that holds it."""
@@ -272,8 +276,6 @@ class ServedSession(ServerCall):
         self, manager: Any, context: Context, error: BaseException | None
     ) -> None:
         workers, runtime = self.dispatcher.workers, self.dispatcher.runtime
-        outcome: ThreadJob[Any] = ThreadJob(lambda: None)
-
         outer, place = self.within, self.place
         if outer is not None and place is not None:
             outer.order.join(place)
@@ -290,29 +292,35 @@ class ServedSession(ServerCall):
                 if place is not None:
                     await place.wait_for(has_turn, runtime)
                 await workers.reserve(self._connection, self.handler.name)
-                job = workers.start_function(leave, self)
-                await job.wait(runtime)
-                outcome.finish(job.error)
-            except RPCOverloaded as refusal:
-                outcome.finish(RuntimeError(f"the session could not be closed: {refusal}"))
             finally:
-                if not outcome.is_done:
-                    outcome.finish(RPCCancelled(self.dispatcher.goodbye.message))
+                wait.finish()
 
-        # The wait is in a task of its own, since ours may have been cancelled.
-        if workers.are_all_busy or not has_turn():
-            self.dispatcher.nursery.start(wait_for_thread, f"close of {self.handler.name!r}")
-        else:
-            await workers.reserve(self._connection, self.handler.name)  # which does not wait
-            outcome = workers.start_function(leave, self)
-        self._jobs = (outcome,)  # so that a server that has shut down can leave it behind
+        try:
+            if not workers.are_all_busy and has_turn():
+                await workers.reserve(self._connection, self.handler.name)  # which does not wait
+            elif not self._is_abandoned:
+                # The wait is in a task of its own, since ours may have been cancelled.
+                wait: ThreadJob[Any] = ThreadJob(lambda: None)
+                self._jobs = (wait,)  # so that a server that ends can cut it short
+                self.dispatcher.nursery.start(wait_for_thread, f"close of {self.handler.name!r}")
+                await wait.see_through(runtime)
+        finally:  # a server that ends gives no more turns, so this queues at the threads themselves
+            await self._run_to_its_end(leave)
+
+    async def _run_to_its_end(self, leave: Callable[[], None]) -> None:
+        self._jobs = ()
+        try:
+            job = self.dispatcher.workers.start_function(leave, self)
+        except RPCOverloaded as refusal:
+            raise RuntimeError(f"the session could not be closed: {refusal}") from None
+        self._jobs = (job,)  # so that a server that has shut down can leave it behind
         patience = self.dispatcher.settings.thread_timeout if self._is_abandoned else None
         try:
-            await outcome.see_through(runtime, patience)
+            await job.see_through(self.dispatcher.runtime, patience)
         finally:
-            if not outcome.is_done:
+            if not job.is_done:
                 self._jobs = ()
-        self._result_of(outcome)
+        self._result_of(job)
 
 
 def _without(group: BaseExceptionGroup[Any], error: BaseException) -> BaseException | None:

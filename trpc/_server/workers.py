@@ -3,7 +3,8 @@
 import logging
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -60,6 +61,7 @@ class Workers:
         self._generators: dict[ThreadJob[Any], threading.Thread] = {}
         self._ending: list[threading.Thread] = []  # of generators that have returned
         self._has_warned = self._is_closed = False
+        self._keepers = 0
         self._torch_modes: TorchModes | None = None
         self.one_thread: OneThread | None = None
 
@@ -168,6 +170,21 @@ class Workers:
             if not job.is_done:
                 logger.warning("a batch of %r still runs in its thread; it is left behind", method)
                 job.finish(RPCCancelled(f"the server shut down during the batch of {method!r}"))
+        self._end_threads_if_due()
+
+    @contextmanager
+    def kept_open(self) -> Iterator[None]:
+        """A plain session needs a thread for its rollback, even after its server has crashed."""
+        self._keepers += 1
+        try:
+            yield
+        finally:
+            self._keepers -= 1
+            self._end_threads_if_due()
+
+    def _end_threads_if_due(self) -> None:
+        if self._keepers or not self._is_closed:
+            return
         if self.one_thread is not None:
             self.one_thread.is_left_busy = bool(self._functions or self._generators)
         else:
