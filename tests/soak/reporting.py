@@ -24,10 +24,11 @@ def report(**fields):
 
 class _LogReporter(logging.Handler):
     def emit(self, record):
-        # A shutdown logs the one-way calls that it refuses or cancels.
+        # A shutdown, or a session's rollback, logs the one-way calls that it refuses or cancels.
         text = self.format(record)
-        if record.msg.startswith("the one-way call") and text.endswith("shut down"):
-            report(warning="a shutdown ended a one-way call")
+        is_one_way = record.msg.startswith("the one-way call")
+        if is_one_way and text.endswith(("shut down", "its session has ended")):
+            report(warning="a shutdown or a rollback ended a one-way call")
         elif text.rstrip().endswith(("reporting.Bug", "KeyboardInterrupt")):
             report(warning="a planned crash or Ctrl-C was logged")
         elif record.levelno >= logging.ERROR or record.msg.startswith("dropped a client"):

@@ -26,9 +26,11 @@ def check_while_idle(schedule, ledger, ready, now):
         # A batch goes on while any of its callers waits, so it may hold calls that have ended.
         count = sum(not call.streams and "batched" not in call.method for call in running)
         most = schedule.options.get("max_per_member", math.inf)
-        ledger.expect(count <= most, "room", f"{process} runs {count} calls")
+        # A server that is added again may still run the calls of its former connection.
+        was_removed = ledger.first_removal <= now
+        ledger.expect(count <= most or was_removed, "room", f"{process} runs {count} calls")
         statistics = process.server.statistics()
-        may_queue = has_batch_threads or ledger.first_removal <= now
+        may_queue = has_batch_threads or was_removed
         ledger.expect(may_queue or not statistics.calls_queued, "room", f"calls queue at {process}")
         # Only then does the pool know all that the member knows, and do we know all that it has.
         is_known = not schedule.delay and ledger.first_stall > now and not may_queue
