@@ -217,6 +217,8 @@ def _check_one_way_calls(schedule, ledger, pairs):
         or schedule.spoilt_start
         or ledger.kills
         or min(ledger.first_cut_off, ledger.first_removal) != math.inf
+        # A server that ends while its link is stalled cannot say which calls it has not run.
+        or max(ledger.first_stall, ledger.first_drain) != math.inf
     )
     if can_all_run and not any(call.method == "plain_batched" for call in schedule.calls):
         may_be_cancelled = any(
