@@ -95,7 +95,9 @@ class _World:
 
     def ready_processes(self):
         ready = {member.address for member in self.members if member.state == "ready"}
-        return [process for process in self._place.living() if process.network.address in ready]
+        # A stalled link can hide that a server has ended, and that its successor still starts.
+        serving = [process for process in self._place.living() if process.server is not None]
+        return [process for process in serving if process.network.address in ready]
 
     async def run(self):
         ledger, statistics = self._ledger, trio.lowlevel.current_statistics
